@@ -13,7 +13,7 @@ from tdjax.engines.fused.gpu.driver import GpuError, gpu_of
 from tdjax.engines.fused.gpu.runner import GpuRunner
 from tdjax.engines.fused.gpu.self_check import GpuLost, checked_kernel
 from tdjax.engines.program import Program
-from tdjax.engines.runner import Chunk, Runner, work
+from tdjax.engines.runner import Chunk, Runner
 from tdjax.engines.xla import XlaRunner
 
 ENGINES = ("auto", "fused", "xla")
@@ -77,7 +77,7 @@ def _on(
 
     def choice(runners: Sequence[Runner], name: str, reason: str) -> Choice:
         sizes = (16, 1) if on_cpu else (1024, 16)
-        works, holds = (work(program.step), work(program.observe)), not (on_cpu or shared)
+        works, holds = (program.step_work, program.record_work), not (on_cpu or shared)
         return Choice(together(runners), name, reason, *sizes, *works, holds)
 
     def on_xla() -> list[XlaRunner]:

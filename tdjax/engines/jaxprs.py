@@ -1,9 +1,16 @@
-"""Questions about a jaxpr: which primitives it uses, and what each result depends on."""
+"""Questions about a jaxpr: its primitives, its work, and what each result depends on."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import jax
+
 T = TypeVar("T")
+
+_FACTORISATIONS = ("svd", "eigh", "eig", "schur", "lu", "qr", "geqrf", "cholesky")
+# A guess at the turns of a loop whose length is not known.
+_TURNS = 100
 
 
 def primitives_in(closed: Any) -> Iterator[str]:
@@ -53,3 +60,24 @@ def _behind(
             found = _behind(getattr(inner, "jaxpr", inner), given, made)
         behind.update(zip(map(id, equation.outvars), found, strict=True))
     return [behind.get(id(var), none) for var in jaxpr.outvars]
+
+
+def work(jaxpr: Any) -> float:
+    """A rough count of the operations in one call of a jaxpr, open or closed."""
+    total = 0.0
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        name, params = equation.primitive.name, equation.params
+        values = jax.tree.leaves(list(params.values()))
+        if inner := [work(value) for value in values if hasattr(value, "eqns")]:
+            total += sum(inner) * (_TURNS if name == "while" else params.get("length", 1))
+        size = max((math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars), default=0)
+        shape = getattr(equation.invars[0].aval, "shape", ()) if equation.invars else ()
+        if name == "dot_general":
+            size *= math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
+        elif name in _FACTORISATIONS:
+            size = 30 * math.prod(shape) * max(shape[-1:], default=1)
+        elif name == "sort":
+            size *= 10 * math.log2(size + 1)
+        # Views and broadcasts are counted where they are used.
+        total += size if size and name not in ("broadcast_in_dim", "reshape", "squeeze") else 0
+    return total

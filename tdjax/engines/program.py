@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tdjax.engines.digest import digest
 from tdjax.engines.flatten import Skeleton, flatten
-from tdjax.engines.jaxprs import propagate
+from tdjax.engines.jaxprs import propagate, work
 
 
 class Procedure(Protocol):
@@ -64,6 +64,16 @@ class Program:
             if more == reads:
                 return reads
             reads = more
+
+    @functools.cached_property
+    def step_work(self) -> float:
+        """A rough count of the operations in a step."""
+        return work(self.step)
+
+    @functools.cached_property
+    def record_work(self) -> float:
+        """Likewise for an observation."""
+        return work(self.observe)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,20 +1,15 @@
 """What every engine is asked to do: advance a batch of runs through one chunk of steps."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tdjax._base.jax_settings import own_settings
-
-_FACTORISATIONS = ("svd", "eigh", "eig", "schur", "lu", "qr", "geqrf", "cholesky")
-# A guess at the turns of a loop whose length is not known.
-_TURNS = 100
 
 
 class Resident:
@@ -172,24 +167,3 @@ class DeviceRunner:
 def swept_axes(inputs: Sequence[np.ndarray], rank: int) -> tuple[frozenset[int], ...]:
     """For each input, the batch axes along which it differs."""
     return tuple(frozenset(a for a in range(rank) if array.shape[a] > 1) for array in inputs)
-
-
-def work(jaxpr: Any) -> float:
-    """A rough count of the operations in one call of a jaxpr, open or closed."""
-    total = 0.0
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        name, params = equation.primitive.name, equation.params
-        values = jax.tree.leaves(list(params.values()))
-        if inner := [work(value) for value in values if hasattr(value, "eqns")]:
-            total += sum(inner) * (_TURNS if name == "while" else params.get("length", 1))
-        size = max((math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars), default=0)
-        shape = getattr(equation.invars[0].aval, "shape", ()) if equation.invars else ()
-        if name == "dot_general":
-            size *= math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
-        elif name in _FACTORISATIONS:
-            size = 30 * math.prod(shape) * max(shape[-1:], default=1)
-        elif name == "sort":
-            size *= 10 * math.log2(size + 1)
-        # Views and broadcasts are counted where they are used.
-        total += size if size and name not in ("broadcast_in_dim", "reshape", "squeeze") else 0
-    return total

@@ -37,19 +37,23 @@ class Picker(NamedTuple):
     alias_state: Any
 
     def pick(
-        self, slot: Array, high: Array, low: Array, bits: int | None = None
+        self, row: Array | int, place: Array, high: Array, low: Array, bits: int | None = None
     ) -> tuple[Array, Array]:
-        """The slot that the 64-bit draw (high, low) takes, having landed in `slot`; and its state.
+        """The slot that the 64-bit draw (high, low) takes, and its state.
 
-        Every column is read at `slot`, so that the next step waits for only one load.
+        The draw has landed at `place` in the row that starts at slot `row`. Every column is read
+        there, so that the next step waits for only one load.
         """
-        cut_high, cut_low = lookup(self.cut_high, slot), lookup(self.cut_low, slot)
-        below = (high < cut_high) | ((high == cut_high) & (low < cut_low))
+        slot = row + place
+        # A draw is within 2⁶³ of its slot's cut, so the sign of their difference compares them.
+        borrow = (low < lookup(self.cut_low, slot)).astype(jnp.uint32)
+        below = (high - lookup(self.cut_high, slot) - borrow).astype(jnp.int32) < 0
         other = lookup(self.alias_state, slot)
         if bits is None:
             alias = lookup(self.alias, slot)
         else:
-            alias, other = slot ^ (other & ((1 << bits) - 1)), (other >> bits).astype(jnp.int32)
+            alias = row + (place ^ (other & ((1 << bits) - 1)))
+            other = (other >> bits).astype(jnp.int32)
         return jnp.where(below, slot, alias), jnp.where(below, lookup(self.next_state, slot), other)
 
     def packed(self, bits: int) -> "Picker":
@@ -92,16 +96,19 @@ class Tables(Pytree):
     def _draw_state(self, generator: prng.Generator) -> tuple[prng.Generator, Array]:
         generator, high, low = prng.next_pair(generator)
         bits = len(self.start.alias).bit_length() - 1
-        return generator, self.start.pick(high >> (32 - bits), high, low)[1]
+        return generator, self.start.pick(0, high >> (32 - bits), high, low)[1]
 
     def step(self, env: Env, dtype: Any) -> tuple[Env, dict[str, Array]]:
         """Draw one outcome. Return it under the field names of `Transition`."""
         generator, high, low = prng.next_pair(env.generator)
         if self.bits is None:
-            slot = lookup(self.row_start, env.state) + (high >> lookup(self.row_shift, env.state))
+            row, shift = lookup(self.row_start, env.state), lookup(self.row_shift, env.state)
         else:
-            slot = (env.state.astype(jnp.uint32) << self.bits) | (high >> (32 - self.bits))
-        slot, next_state = self.outcome.pick(slot, high, low, self.bits)
+            # The state is never larger, but saying so spares each lookup its own test of the slot.
+            last = (len(self.outcome.cut_high) >> self.bits) - 1
+            row = jnp.minimum(env.state.astype(jnp.uint32), last) << self.bits
+            shift = 32 - self.bits
+        slot, next_state = self.outcome.pick(row, high >> shift, high, low, self.bits)
         drawn = {name: lookup(getattr(self, name), slot, dtype) for name in _REAL_COLUMNS}
         noise = env.noise
         if noise is not None:

@@ -12,7 +12,6 @@ from tdjax._base import packing
 from tdjax._base.jax_settings import own_settings
 from tdjax._base.memory import free_memory
 from tdjax.engines.choice import Choice, choose
-from tdjax.engines.runner import work
 from tdjax.study.batching import interrupts
 from tdjax.study.batching.batches import Batches, BatchLimit
 from tdjax.study.batching.cluster import Team
@@ -106,7 +105,7 @@ def _destination(study: Study, jobs: Sequence[Job], options: Options, team: Team
 def _batch_limits(destination: Destination, memory: float | None, team: Team) -> list[BatchLimit]:
     free = max(min(team.everyone(free_memory()[0])), _LEAST_BYTES)
     budget = Budget(memory, free, team.size)
-    prompt = [int(_STEP_WORK / (1 + work(job.program.step))) + 1 for job in destination.jobs]
+    prompt = [int(_STEP_WORK / (1 + job.program.step_work)) + 1 for job in destination.jobs]
     pairs = zip(destination.batch_limits(budget), prompt, strict=True)
     return [limit._replace(runs=min(limit.runs, runs * team.size)) for limit, runs in pairs]
 

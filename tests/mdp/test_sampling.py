@@ -145,8 +145,23 @@ def test_sweeping_what_leaves_paths_alone_shares_the_alias_tables():
 )
 def test_all_64_bits_decide_between_a_slot_and_its_alias(high, low, stays):
     picker = Picker(*(np.array([column], np.uint32) for column in (5, 7, 1, 20, 21)))
-    slot, state = picker.pick(*np.array([0, high, low], np.uint32))
+    slot, state = picker.pick(*np.array([0, 0, high, low], np.uint32))
     assert (int(slot), int(state)) == ((0, 20) if stays else (1, 21))
+
+
+@pytest.mark.parametrize(
+    "high, low, cut_high, cut_low, stays",
+    [
+        (0, 0, 2**31, 0, True),
+        (0, 0, 2**31 - 1, 1, True),
+        (2**31 - 1, 2**32 - 1, 0, 0, False),
+        (2**32 - 1, 2**32 - 1, 2**31, 0, False),
+        (2**31, 0, 2**32 - 1, 2**32 - 1, True),
+    ],
+)
+def test_draws_and_cuts_at_the_ends_of_the_widest_slots(high, low, cut_high, cut_low, stays):
+    picker = Picker(*(np.array([column], np.uint32) for column in (cut_high, cut_low, 1, 20, 21)))
+    assert int(picker.pick(*np.array([0, 0, high, low], np.uint32))[1]) == (20 if stays else 21)
 
 
 def test_independent_states_follow_the_stationary_distribution_whatever_came_before():

@@ -11,7 +11,7 @@ import pytest
 
 import tdjax
 from tdjax.engines.choice import Choice
-from tdjax.engines.runner import work
+from tdjax.engines.jaxprs import work
 from tdjax.study.batching import driver
 from tdjax.study.batching.cluster import Team
 from tdjax.study.batching.driver import Batch, Driver, progress_bar

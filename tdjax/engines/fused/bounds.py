@@ -51,6 +51,10 @@ def _unwrapped(name: str, *operands: Bounds) -> Bounds | None:
             return 0, min(b, d - 1)
         case "and" if a >= 0 and c >= 0:
             return 0, min(b, d)
+        case "or" | "xor" if a >= 0 and c >= 0:
+            return 0, min(b + d, (1 << max(b, d).bit_length()) - 1)
+        case "shift_left" if a >= 0 and 0 <= c <= d <= 64:
+            return a << c, b << d
         case "shift_right_logical" if a >= 0 and 0 <= c <= d <= 64:
             return a >> d, b >> c
         case "lt":

@@ -26,6 +26,7 @@ from tdjax.engines.fused.pipelining import draw_ahead, prefetch_rows
 from tdjax.engines.fused.plan import Plan, plan_for_cpu
 from tdjax.engines.fused.randomness import partitionable
 from tdjax.engines.fused.schedule import Schedule
+from tdjax.engines.fused.staggering import stagger
 from tdjax.engines.program import Program
 from tdjax.engines.runner import Chunk, Runner, swept_axes
 
@@ -56,7 +57,7 @@ class Target(NamedTuple):
 
 def host_target() -> Target:
     """This processor. The environment variable TDJAX_CPU=avx2 leaves AVX-512 unused."""
-    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features())
+    target = _host()
     wanted = checks.one_of(os.environ.get("TDJAX_CPU", "native"), "TDJAX_CPU", ("native", "avx2"))
     if wanted == "avx2" and target.register_bytes == 64:
         return target._replace(name="x86-64-v3", features="+avx2,+fma")
@@ -64,8 +65,9 @@ def host_target() -> Target:
 
 
 @functools.cache
-def _host_features() -> str:
-    return llvm.get_host_cpu_features().flatten()
+def _host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def thread_count() -> int:
@@ -88,6 +90,8 @@ class Source(NamedTuple):
 def write_kernel(program: Program, plan: Plan, rank: int, target: Target) -> Source:
     """Write a kernel whose threads take tasks from a shared counter until none is left."""
     code, lowered = Code(), plan.lower(program)
+    if plan.staggers:
+        lowered = stagger(lowered)
     if plan.forwards:
         lowered = forward_loads(lowered, _FORWARDED_BYTES)
     elif plan.draws_ahead and not lowered.two_steps:

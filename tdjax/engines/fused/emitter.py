@@ -25,6 +25,15 @@ class Emitter(Evaluator):
     def advance(self, lowered: Lowered, steps: Value) -> None:
         """Take a number of steps."""
         code = self.code
+        if not lowered.finish:
+            return self._turns(lowered, steps)
+        with code.when(code.binary("icmp sgt", steps, 0)):
+            self.run(lowered.start)
+            self._turns(lowered, code.binary("sub", steps, 1))
+            self.run(lowered.finish)
+
+    def _turns(self, lowered: Lowered, steps: Value) -> None:
+        code = self.code
         self.run(lowered.prime)
         if lowered.two_steps and self.plan.width > 1:
             with code.loop(code.binary("and", steps, 1)):
@@ -77,6 +86,7 @@ class Emitter(Evaluator):
     def _assign(self, scope: Scope, schedule: Schedule, assignments: Sequence[Assignment]) -> None:
         memory = self.memory
         assignments = schedule.writes(assignments)
+        assignments = self._write_and_sum(scope, schedule, assignments)
         self._hoist(scope, values_of(assignments))
 
         alike = defaultdict(list)
@@ -101,6 +111,21 @@ class Emitter(Evaluator):
         for assignment in assignments:
             if not assignment.buffer.wide:
                 self._write(scope, [assignment], [memory.place(assignment.buffer)])
+
+    def _write_and_sum(
+        self, scope: Scope, schedule: Schedule, assignments: list[Assignment]
+    ) -> list[Assignment]:
+        """Write the vectors over whose own variable sums are taken, with those. Return the rest."""
+        group = [a for a in assignments if a.buffer.wide and a.elements]
+        own = {var for a in group for var in a.elements[0][0]}
+        if not (sums := [e for e in schedule.exprs if e.op == "reduce" and e.param[1] in own]):
+            return assignments
+        places = [self.memory.place(a.buffer) for a in group]
+        totals = self._along_rows(
+            scope, sums, values_of(group), lambda inner: self._write(inner, group, places)
+        )
+        scope.known.update(zip(sums, totals, strict=True))
+        return [a for a in assignments if a not in group]
 
     def _write_wide(self, scope: Scope, group: list[Assignment], places: list[Place]) -> None:
         """Write arrays of one shape in one loop nest."""

@@ -4,7 +4,7 @@ A narrow value is a vector with one run in each lane, or a scalar if it is the s
 A wide array is handled one run at a time, with vectors along its last axis.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -165,54 +165,57 @@ class Evaluator:
         parts = [read(place, lane, [c[i] for c in columns]) for i, lane in enumerate(owners)]
         return code.join(parts + parts[-1:] * (lanes - len(parts)))
 
+    # Reducing.
+
     def _reduce(self, scope: Scope, expr: Expr) -> Value:
-        code, (body,), (name, var) = self.code, expr.args, expr.param
-        kind, varies = kind_of(expr.dtype), self.plan.varies(expr)
+        (body,), var = expr.args, expr.param[1]
+        if scope.span is None and runs_along_rows(scope, var, [body]):
+            return self._along_rows(scope, [expr])[0]
+        across = self.plan.lanes if scope.lane is None and self.plan.varies(expr) else 1
+        lanes = scope.width if scope.span in expr.free else across
+        # Several sums hide the latency of each. Unrolled whole, a mask of indices folds away.
+        ways = _WAYS if scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1 else 1
+        total = _Total(self, expr, lanes, ways)
+        folds = ways > 1 and total.mask and not total.mask.reads
+        unroll = var.param if folds and var.param <= _MAX_UNROLLED_TERMS else ways
+        for inner in self._each_index(scope, var, [body], unroll):
+            total.take(inner)
+        return total.result()
 
-        def apply(operation: str, *operands: Value) -> Value:
-            return arithmetic.apply(code, operation, expr.dtype, expr.dtype, *operands)
-
-        combine = functools.partial(apply, name)
-        # A term that is -0 outside a mask, as in a triangular matrix, leaves the sum as it is.
-        mask, term = body.args[:2] if name == "add" and _is_masked(body) else (None, body)
-        fuses = (name, term.op, term.dtype.kind) == ("add", "mul", "f") and var in term.free
-        neutral = arithmetic.identity(name, expr.dtype)
-        across = self.plan.lanes if scope.lane is None and varies else 1
-
-        def total(scopes: Iterator[Scope], lanes: int, ways: int) -> Value:
-            cells = [code.variable(constant(neutral, kind, lanes)) for _ in range(ways)]
-            for number, inner in enumerate(scopes):
-                terms = self.values(inner, term.args if fuses else [term])
-                before = code.load(cell := cells[number % ways], kind, lanes)
-                after = apply("fma", before, *terms) if fuses else combine(before, *terms)
-                if mask:
-                    after = code.select(self.values(inner, [mask])[0], after, before)
-                if inner.span is var and inner.count < lanes:
-                    inside = constants([i < inner.count for i in range(lanes)], "i1")
-                    after = code.select(inside, after, before)
-                code.store(after, cell)
-            sums = [code.load(cell, kind, lanes) for cell in cells]
-            while len(sums) > 1:
-                sums = list(map(combine, sums[::2], sums[1::2]))
-            return sums[0]
-
-        if scope.span is not None or not runs_along_rows(scope, var, [body]):
-            lanes = scope.width if scope.span in expr.free else across
-            # Several sums hide the latency of each. Unrolled whole, a mask of indices folds away.
-            ways = _WAYS if scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1 else 1
-            folds = ways > 1 and mask and not mask.reads and var.param <= _MAX_UNROLLED_TERMS
-            unroll = var.param if folds else ways
-            return total(self._each_index(scope, var, [body], unroll), lanes, ways)
-        width = self.plan.vector_length(var.param)
-        vectors = -(-var.param // width)
+    def _along_rows(
+        self,
+        scope: Scope,
+        sums: Sequence[Expr],
+        others: Sequence[Expr] = (),
+        write: Callable[[Scope], None] = lambda _: None,
+    ) -> list[Value]:
+        """Take reductions over one variable in one loop, in which `write` may use `others`."""
+        code, var, roots = self.code, sums[0].param[1], [*(e.args[0] for e in sums), *others]
+        varies, width = self.plan.varies(sums[0]), self.plan.vector_length(var.param)
+        across, vectors = (
+            self.plan.lanes if scope.lane is None and varies else 1,
+            -(-var.param // width),
+        )
         ways = 1 if vectors <= 2 else 2 if vectors <= _MAX_UNROLLED_VECTORS else _WAYS
-        stride = width * size_of(kind)
-        partial = code.allocate(across * stride)
-        for one in self._each_lane(scope, [body], varies):
-            sums = total(self._each_vector(one, var, [body]), width, ways)
-            code.store(sums, code.offset(partial, (one.lane or 0) if across > 1 else 0, stride))
-        rows = [code.load(code.offset(partial, i * stride), kind, width) for i in range(across)]
-        return self._fold_rows(rows, combine)
+        partials = [code.allocate(across * width * e.dtype.itemsize) for e in sums]
+        for one in self._each_lane(scope, roots, varies):
+            totals = [_Total(self, expr, width, ways) for expr in sums]
+            for inner in self._each_vector(one, var, roots):
+                for total in totals:
+                    total.take(inner)
+                write(inner)
+            for total, partial in zip(totals, partials, strict=True):
+                lane = (one.lane or 0) if across > 1 else 0
+                code.store(total.result(), code.offset(partial, lane, width * size_of(total.kind)))
+        results = []
+        for total, partial in zip(totals, partials, strict=True):
+            stride = width * size_of(total.kind)
+            rows = [
+                code.load(code.offset(partial, i * stride), total.kind, width)
+                for i in range(across)
+            ]
+            results.append(self._fold_rows(rows, total.combine))
+        return results
 
     def _fold_rows(self, rows: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce each vector to one lane of the result, transposing on the way."""
@@ -227,6 +230,47 @@ class Evaluator:
             pairs = zip(rows[::2], rows[1::2], strict=True)
             rows = [combine(*(code.shuffle(pair, pick) for pick in picks)) for pair in pairs]
         return code.shuffle([code.join(rows)], range(count)) if width > 1 else code.join(rows)
+
+
+class _Total:
+    """A reduction under way, in `ways` partial results of `lanes` lanes that take turns."""
+
+    def __init__(self, evaluator: Evaluator, expr: Expr, lanes: int, ways: int) -> None:
+        self.evaluator, self.code, self.lanes = evaluator, evaluator.code, lanes
+        (body,), (self.name, self.var), self.dtype = expr.args, expr.param, expr.dtype
+        self.kind = kind_of(expr.dtype)
+        # A term that is -0 outside a mask, as in a triangular matrix, leaves the sum as it is.
+        masked = self.name == "add" and _is_masked(body)
+        self.mask, term = body.args[:2] if masked else (None, body)
+        product = (self.name, term.op, term.dtype.kind) == ("add", "mul", "f")
+        self.factors = term.args if product and self.var in term.free else (term,)
+        neutral = constant(arithmetic.identity(self.name, expr.dtype), self.kind, lanes)
+        self.cells = [self.code.variable(neutral) for _ in range(ways)]
+        self._turns = itertools.cycle(self.cells)
+
+    def combine(self, total: Value, *factors: Value) -> Value:
+        """A total with one more term, which may be given as two factors."""
+        name = "fma" if len(factors) > 1 else self.name
+        return arithmetic.apply(self.code, name, self.dtype, self.dtype, total, *factors)
+
+    def take(self, scope: Scope) -> None:
+        """Take in the term at one place in the loop."""
+        code, cell = self.code, next(self._turns)
+        factors = self.evaluator.values(scope, self.factors)
+        before = code.load(cell, self.kind, self.lanes)
+        after = self.combine(before, *factors)
+        if self.mask:
+            after = code.select(self.evaluator.values(scope, [self.mask])[0], after, before)
+        if scope.span is self.var and scope.count < self.lanes:
+            inside = constants([i < scope.count for i in range(self.lanes)], "i1")
+            after = code.select(inside, after, before)
+        code.store(after, cell)
+
+    def result(self) -> Value:
+        parts = [self.code.load(cell, self.kind, self.lanes) for cell in self.cells]
+        while len(parts) > 1:
+            parts = list(map(self.combine, parts[::2], parts[1::2]))
+        return parts[0]
 
 
 def _is_masked(term: Expr) -> bool:

@@ -170,11 +170,22 @@ def values_of(assignments: Iterable[Assignment]) -> list[Expr]:
     return [value for assignment in assignments for _, value in assignment.elements]
 
 
+def source_of_copy(assignment: Assignment) -> Buffer | None:
+    """The buffer that an assignment's elements copy, if they do nothing else."""
+    sources = {
+        value.param if value.op == "load" and value.args == index else None
+        for index, value in assignment.elements
+    }
+    source = sources.pop() if len(sources) == 1 else None
+    return source if source and source.shape == assignment.buffer.shape else None
+
+
+def needs(expr: Expr) -> Index:
+    """An expression's operands and, if it reads a temporary, the expressions that fill that."""
+    fill = expr.param.fill if expr.op == "load" else None
+    return (*(fill.exprs if fill else ()), *expr.args)
+
+
 def everything_under(assignments: Iterable[Assignment]) -> Iterator[Expr]:
     """Every expression that some assignments need, those that fill temporaries included."""
-
-    def children(expr: Expr) -> Iterable[Expr]:
-        fill = expr.param.fill if expr.op == "load" else None
-        return (*(fill.exprs if fill else ()), *expr.args)
-
-    return walk(values_of(assignments), children)
+    return walk(values_of(assignments), needs)

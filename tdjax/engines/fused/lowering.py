@@ -25,7 +25,9 @@ class Lowered:
     Attributes:
         two_steps: `step` twice in one pass over the state; empty unless that pays.
         unobservable: Why `observe` could not be lowered and is empty, or None.
-        prime: What must be assigned before each stretch of steps.
+        prime: What must be assigned before each stretch of `step`.
+        start, finish: If the steps are staggered, the two parts of one. A stretch of n steps is
+            then `start`, n - 1 times `step`, and `finish`.
     """
 
     carry: list[Buffer]
@@ -35,6 +37,8 @@ class Lowered:
     unobservable: str | None
     two_steps: list[Assignment]
     prime: list[Assignment] = field(default_factory=list)
+    start: list[Assignment] = field(default_factory=list)
+    finish: list[Assignment] = field(default_factory=list)
 
 
 def lower_program(

@@ -5,7 +5,6 @@ each step waits for the table that decides its next state, then for that state's
 then updates the weights.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -14,11 +13,11 @@ from tdjax.engines.fused.expressions import (
     Assignment,
     Buffer,
     Expr,
-    Patch,
     everything_under,
     values_of,
     walk,
 )
+from tdjax.engines.fused.rewriting import assign, load, outermost, scalar_like, substituted
 
 # The most values that are kept in registers for the next step.
 _MAX_HELD = 24
@@ -49,15 +48,20 @@ def draw_ahead(step: list[Assignment]) -> Pipelined:
 
     sampler, early = _closed(step, lambda buffer: buffer.dtype.kind != "f", is_sampling)
     rest = [assignment for assignment in step if assignment.buffer not in sampler]
-    drawn = [e for e in _handed_over(rest, early) if e.op != "load" or e.param not in sampler]
+    drawn = [
+        e for e in outermost(rest, early.__contains__) if e.op != "load" or e.param not in sampler
+    ]
     if len(drawn) > _MAX_HELD or not any(e.op == "load" and e.args for e in early):
         return Pipelined([], step)
-    copies = {buffer: _scalar(buffer) for buffer in sampler}
-    held = {expr: _scalar(expr) for expr in drawn}
-    now = [*(_set(copies[b], v) for b, v in sampler.items()), *(_set(held[e], e) for e in drawn)]
-    ahead = substituted(now, _loads_of(early, {b: _load(copy) for b, copy in copies.items()}))
-    follow = [_set(buffer, _load(copy)) for buffer, copy in copies.items()]
-    updates = substituted(rest, {expr: _load(buffer) for expr, buffer in held.items()})
+    copies = {buffer: scalar_like(buffer) for buffer in sampler}
+    held = {expr: scalar_like(expr) for expr in drawn}
+    now = [
+        *(assign(copies[b], v) for b, v in sampler.items()),
+        *(assign(held[e], e) for e in drawn),
+    ]
+    ahead = substituted(now, _loads_of(early, {b: load(copy) for b, copy in copies.items()}))
+    follow = [assign(buffer, load(copy)) for buffer, copy in copies.items()]
+    updates = substituted(rest, {expr: load(buffer) for expr, buffer in held.items()})
     return Pipelined(now, [*ahead, *follow, *updates])
 
 
@@ -69,14 +73,16 @@ def prefetch_rows(ahead: Pipelined) -> Pipelined:
     held, step = {assignment.buffer for assignment in ahead.prime}, list(ahead.step)
     drawn = {a.buffer: a.elements[0][1] for a in step if a.buffer in held}
     loads = (e for e in walk(values_of(step)) if e.op == "load" and e.param.source is not None)
-    rows = (load for load in loads if len(load.args) == 2 and load.args[1].op == "var")
-    for table, row in dict.fromkeys((load.param, load.args[0]) for load in rows):
+    rows = (e for e in loads if len(e.args) == 2 and e.args[1].op == "var")
+    for table, row in dict.fromkeys((e.param, e.args[0]) for e in rows):
         state = [e for e in walk([row]) if e.op == "load" and e.param.source is None]
-        known = state and not row.free and held.issuperset(load.param for load in state)
+        known = state and not row.free and held.issuperset(e.param for e in state)
         large = math.prod(table.shape) * table.dtype.itemsize >= MIN_PREFETCHED_BYTES
         hosts = [n for n, a in enumerate(step) if a.buffer.shape == table.shape[1:]]
         if known and large and hosts and (host := step[hosts[0]]).buffer.wide:
-            later = substituted([_set(table, row)], {load: drawn[load.param] for load in state})
+            later = substituted([assign(table, row)], {e: drawn[e.param] for e in state})
+            if not any(e.op == "load" and e.args for e in walk(values_of(later))):
+                continue  # No lookup chooses it afresh, so this step has just read that row.
             ((index, value),) = host.elements
             args = (*values_of(later), value)
             fetching = Expr(
@@ -100,20 +106,20 @@ def divide_ahead(step: list[Assignment], count: int) -> Pipelined:
     clocks, timed = _closed(step, lambda b: b in ticks and b.dtype.kind == "f", lambda _: True)
     slow = [
         expr
-        for expr in _handed_over([a for a in step if a.buffer not in clocks], timed)
+        for expr in outermost([a for a in step if a.buffer not in clocks], timed.__contains__)
         if any(inner.op in ("div", "sqrt") and inner in timed for inner in walk([expr]))
     ]
     if len(slow) * count > _MAX_HELD:
         return Pipelined([], step)
-    queues = {expr: [_scalar(expr) for _ in range(count)] for expr in slow}
+    queues = {expr: [scalar_like(expr) for _ in range(count)] for expr in slow}
     prime, later = [], {}
     for number in range(count):
-        sizes = [_set(queue[number], expr) for expr, queue in queues.items()]
+        sizes = [assign(queue[number], expr) for expr, queue in queues.items()]
         prime += substituted(sizes, later)
-        after = substituted([_set(*pair) for pair in clocks.items()], later)
+        after = substituted([assign(*pair) for pair in clocks.items()], later)
         later = _loads_of(timed, dict(zip(clocks, values_of(after), strict=True)))
-    shifts = [_set(q[n], _load(q[n + 1])) for q in queues.values() for n in range(count - 1)]
-    firsts = {expr: _load(queue[0]) for expr, queue in queues.items()}
+    shifts = [assign(q[n], load(q[n + 1])) for q in queues.values() for n in range(count - 1)]
+    firsts = {expr: load(queue[0]) for expr, queue in queues.items()}
     return Pipelined(prime, [*substituted(step, firsts), *shifts])
 
 
@@ -145,56 +151,5 @@ def _closed(
         scalars = {buffer: value for buffer, value in scalars.items() if value in inside}
 
 
-def _handed_over(assignments: Sequence[Assignment], early: set[Expr]) -> list[Expr]:
-    """The expressions among `early` that the rest of some assignments' work uses."""
-    under = walk(values_of(assignments), lambda expr: () if expr in early else _needs(expr))
-    return [expr for expr in under if expr in early]
-
-
-def _fill(expr: Expr) -> Assignment | None:
-    return expr.param.fill if expr.op == "load" else None
-
-
-def _needs(expr: Expr) -> Iterable[Expr]:
-    return (*(fill.exprs if (fill := _fill(expr)) else ()), *expr.args)
-
-
-def substituted(assignments: Sequence[Assignment], given: dict[Expr, Expr]) -> list[Assignment]:
-    """The assignments with some expressions, which have no loop variables, replaced."""
-    new, buffers = dict(given), {}
-
-    def rebuilt(old: Assignment, buffer: Buffer) -> Assignment:
-        patches = [
-            Patch(tuple(map(new.__getitem__, p.index)), new[p.value], new[p.lands], *p[3:])
-            for p in old.patches
-        ]
-        return Assignment(buffer, [(at, new[value]) for at, value in old.elements], patches)
-
-    for expr in walk(values_of(assignments), lambda expr: () if expr in given else _needs(expr)):
-        if expr in given:
-            continue
-        args, param = tuple(new[arg] for arg in expr.args), expr.param
-        if fill := _fill(expr):
-            if param not in buffers:
-                buffers[param] = dataclasses.replace(param)
-                buffers[param].fill = rebuilt(fill, buffers[param])
-            param = buffers[param]
-        same = args == expr.args and param is expr.param
-        new[expr] = expr if same else dataclasses.replace(expr, args=args, param=param)
-    return [rebuilt(assignment, assignment.buffer) for assignment in assignments]
-
-
 def _loads_of(exprs: Iterable[Expr], values: dict[Buffer, Expr]) -> dict[Expr, Expr]:
     return {e: values[e.param] for e in exprs if e.op == "load" and e.param in values}
-
-
-def _scalar(like: Expr | Buffer) -> Buffer:
-    return Buffer((), like.dtype, like.reads, wide=False)
-
-
-def _load(buffer: Buffer) -> Expr:
-    return Expr("load", buffer.dtype, (), buffer, frozenset(), buffer.reads)
-
-
-def _set(buffer: Buffer, value: Expr) -> Assignment:
-    return Assignment(buffer, [((), value)])

@@ -44,6 +44,7 @@ class Plan(NamedTuple):
         forwards: Whether a step keeps what it has gathered for the next.
         patches: Whether long arrays are scattered to in place.
         draws_ahead: Whether the sampling runs one step ahead of the updates.
+        staggers: Whether long vectors are written in the loop that takes the next step's sums.
     """
 
     axes: tuple[frozenset[int], ...]
@@ -57,6 +58,7 @@ class Plan(NamedTuple):
     forwards: bool = False
     patches: bool = False
     draws_ahead: bool = False
+    staggers: bool = False
 
     def __str__(self) -> str:
         return f"{self.lanes} {'runs' if self.lanes > 1 else 'run'} at a time on each thread"
@@ -148,7 +150,11 @@ def plan_for_cpu(
     one_stream = not any(buffer.dtype.kind != "f" and plan.varies(buffer) for buffer in carry)
     tables = (aval.size * aval.dtype.itemsize for aval in program.inputs if aval.ndim == 2)
     prefetches = plan.lanes == 1 and max(tables, default=0) >= MIN_PREFETCHED_BYTES
-    return plan._replace(draws_ahead=one_stream and (prefetches or plan.lanes >= 4 * width))
+    wide = (buffer for buffer in carry if buffer.wide)
+    return plan._replace(
+        draws_ahead=one_stream and (prefetches or plan.lanes >= 4 * width),
+        staggers=not plan.forwards and (plan.lanes == 1 or all(map(plan.varies, wide))),
+    )
 
 
 def _narrowed(plan: Plan, program: Program) -> Plan:

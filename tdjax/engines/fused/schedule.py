@@ -14,6 +14,7 @@ from tdjax.engines.fused.expressions import (
     Expr,
     Loop,
     everything_under,
+    source_of_copy,
     values_of,
     walk,
 )
@@ -45,7 +46,7 @@ class Schedule:
         self.homes = {result: own for loop in loops for result, own in loop.results.items()}
         self._passes: dict[Assignment, Pass] = {fill: (fill,) for fill in fills}
         if patched := [fill for fill in fills if fill.patches]:
-            self._merge_passes([fill for fill in patched if not _source_of_copy(fill)])
+            self._merge_passes([fill for fill in patched if not source_of_copy(fill)])
             readers = self._readers()
             for fill in patched:
                 self._overwrite(fill, readers)
@@ -59,7 +60,7 @@ class Schedule:
 
     def writes(self, assignments: Iterable[Assignment]) -> list[Assignment]:
         """The assignments whose elements do more than copy some memory to itself."""
-        pairs = ((assignment, _source_of_copy(assignment)) for assignment in assignments)
+        pairs = ((assignment, source_of_copy(assignment)) for assignment in assignments)
         return [a for a, old in pairs if not old or self.home(old) is not self.home(a.buffer)]
 
     def written_whole(self) -> set[Buffer]:
@@ -124,7 +125,7 @@ class Schedule:
         """Give a temporary the memory of an array that it is made from, if that is safe."""
         buffer, own = fill.buffer, self._passes[fill]
         state = [assignment.buffer for assignment in self.assignments]
-        goals = [a.buffer for a in self.assignments if _source_of_copy(a) is buffer]
+        goals = [a.buffer for a in self.assignments if source_of_copy(a) is buffer]
         sources = dict.fromkeys(load.param for load in _loads_in_loops(values_of([fill])))
         for old in sorted(sources, key=lambda old: self.home(old) not in goals):
             fits = self._alike(old, buffer) and old.dtype == buffer.dtype
@@ -137,16 +138,6 @@ class Schedule:
                 self._waits[own] += others
                 del readers[old]
                 return
-
-
-def _source_of_copy(assignment: Assignment) -> Buffer | None:
-    """The buffer that an assignment's elements copy, if they do nothing else."""
-    sources = {
-        value.param if value.op == "load" and value.args == index else None
-        for index, value in assignment.elements
-    }
-    source = sources.pop() if len(sources) == 1 else None
-    return source if source and source.shape == assignment.buffer.shape else None
 
 
 def _loads_in_loops(roots: Iterable[Expr]) -> list[Expr]:

@@ -1,0 +1,83 @@
+"""Staggered steps give the bits of plain ones, however time is cut into stretches."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tdjax.engines.fused import cpu
+from tdjax.engines.fused.lowering import lower_program
+from tdjax.engines.fused.staggering import stagger
+from tests.engines.fused.cases import assert_same, program_of, reference, run_kernel
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def trace_then_weights(w, e, x, s):
+    e = 0.5 * e + x
+    return w + (s - x @ w) * 0.1 * e, e, s
+
+
+def old_trace(w, e, x, s):
+    return w + (s - x @ w) * 0.1 * e, 0.5 * e + x, s * 0.9
+
+
+def two_sums(w, e, x, s):
+    return w + 0.1 * (x @ e) * x, e + 0.1 * (s - x @ w) * x - 0.1 * w, jnp.max(e)
+
+
+def sum_of_a_product(w, e, x, s):
+    return w * jnp.cos(jnp.sum(w)), e, s
+
+
+def copy_of_the_old(w, e, x, s):
+    return w + 0.1 * (s - x @ e) * (x - w), w, s
+
+
+def never_read(w, e, x, s):
+    return w + 0.1 * (s - x @ w) * x, s * x + w, s + 0.25
+
+
+def sum_of_the_new(w, e, x, s):
+    w = w + 0.1 * (s - x @ w) * x
+    return w / jnp.sqrt(w @ w), e, s
+
+
+def one_element(w, e, x, s):
+    return w + 0.1 * (s - x @ w) * x, e, w[3]
+
+
+def backwards(w, e, x, s):
+    return w[::-1] + 0.1 * (s - x @ w) * x, e, s
+
+
+STAGGERED = [trace_then_weights, old_trace, two_sums, sum_of_a_product, copy_of_the_old, never_read]
+DECLINED = [sum_of_the_new, one_element, backwards]
+
+
+@pytest.mark.parametrize("update", STAGGERED + DECLINED)
+def test_staggering_changes_no_bit(update, monkeypatch):
+    size, runs = [(21, 5), (150, 1)][(STAGGERED + DECLINED).index(update) % 2]
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(runs, size)), rng.normal(size=(1, 4, size)) / size**0.5
+
+    def init(w, _):
+        return w, 2 * w, w[0], jnp.uint32(0)
+
+    def step(now, _, table):
+        w, e, s, time = now
+        return *update(w, e, table[time % 4], s), time + 1
+
+    def seven_steps(*given):
+        now = init(*given)
+        for _ in range(7):
+            now = step(now, *given)
+        return list(now)
+
+    program = program_of(init, step, inputs)
+    assert bool(stagger(lower_program(program, 16)).finish) == (update in STAGGERED)
+    whole, _ = run_kernel(program, inputs, [7])
+    assert_same(whole, reference(seven_steps, *inputs), 1e-12)
+    assert_same(whole, run_kernel(program, inputs, [0, 1, 2, 0, 4])[0])
+    monkeypatch.setenv("TDJAX_CACHE_DIR", "")
+    monkeypatch.setattr(cpu, "stagger", lambda lowered: lowered)
+    assert_same(whole, run_kernel(program_of(init, step, inputs), inputs, [7])[0])
