@@ -1,5 +1,6 @@
 """Sums and norms that stay accurate in float32 and finite near overflow."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,11 @@ def add(total: Array, roundoff: Array | None, *terms: Vector) -> tuple[Array, Ar
         return total, None
     if arrays:
         total, roundoff = _sum_and_loss(total, sum(arrays, roundoff))
+        # The next pass takes in these losses. Not reading them here lets one loop write both.
+        for term in sparse:
+            _, loss = _sum_and_loss(term.read(total), term.values)
+            total, roundoff = term.add_to(total), replace(term, values=loss).add_to(roundoff)
+        return total, roundoff
     for term in sparse:
         # Gathered after they are added, the increments at a repeated index all agree.
         increments = term.add_to(roundoff)

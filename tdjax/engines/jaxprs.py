@@ -76,6 +76,8 @@ def work(jaxpr: Any) -> float:
             size *= math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
         elif name in _FACTORISATIONS:
             size = 30 * math.prod(shape) * max(shape[-1:], default=1)
+        elif name.startswith("scatter"):
+            size = 4 * math.prod(equation.invars[2].aval.shape)
         elif name == "sort":
             size *= 10 * math.log2(size + 1)
         # Views and broadcasts are counted where they are used.

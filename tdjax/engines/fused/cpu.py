@@ -19,9 +19,10 @@ from tdjax.engines.fused.emitter import Emitter
 from tdjax.engines.fused.expressions import Unsupported
 from tdjax.engines.fused.forwarding import forward_loads
 from tdjax.engines.fused.kernel import emit_task, pack_arguments
-from tdjax.engines.fused.lowering import split_unread
+from tdjax.engines.fused.lowering import Lowered, split_unread
 from tdjax.engines.fused.memory import Memory
 from tdjax.engines.fused.operands import Operand, Slot, aligned
+from tdjax.engines.fused.pairing import two_steps
 from tdjax.engines.fused.pipelining import draw_ahead, prefetch_rows
 from tdjax.engines.fused.plan import Plan, plan_for_cpu
 from tdjax.engines.fused.randomness import partitionable
@@ -87,17 +88,25 @@ class Source(NamedTuple):
     scratch_bytes: int
 
 
-def write_kernel(program: Program, plan: Plan, rank: int, target: Target) -> Source:
-    """Write a kernel whose threads take tasks from a shared counter until none is left."""
-    code, lowered = Code(), plan.lower(program)
+def _arranged(program: Program, plan: Plan) -> Lowered:
+    """The program, with its steps overlapped in whichever way suits them."""
+    lowered = plan.lower(program)
+    if pair := two_steps(program, plan):
+        return dataclasses.replace(lowered, two_steps=pair)
+    if plan.forwards:
+        return forward_loads(lowered, _FORWARDED_BYTES)
     if plan.staggers:
         lowered = stagger(lowered)
-    if plan.forwards:
-        lowered = forward_loads(lowered, _FORWARDED_BYTES)
-    elif plan.draws_ahead and not lowered.two_steps:
+    if plan.draws_ahead:
         ahead = draw_ahead(lowered.step)
         prime, step = prefetch_rows(ahead) if plan.lanes == 1 else ahead
-        lowered = dataclasses.replace(lowered, prime=prime, step=step)
+        return dataclasses.replace(lowered, prime=prime, step=step)
+    return lowered
+
+
+def write_kernel(program: Program, plan: Plan, rank: int, target: Target) -> Source:
+    """Write a kernel whose threads take tasks from a shared counter until none is left."""
+    code, lowered = Code(), _arranged(program, plan)
     names = ("%arguments", "%lengths", "%counter", "%scratch")
     arguments, lengths, counter, scratch = (Value(name, "ptr") for name in names)
     memory = Memory(code, plan, rank, arguments, scratch)

@@ -35,7 +35,7 @@ class Emitter(Evaluator):
     def _turns(self, lowered: Lowered, steps: Value) -> None:
         code = self.code
         self.run(lowered.prime)
-        if lowered.two_steps and self.plan.width > 1:
+        if lowered.two_steps:
             with code.loop(code.binary("and", steps, 1)):
                 self.run(lowered.step)
             with code.loop(code.binary("lshr", steps, 1)):

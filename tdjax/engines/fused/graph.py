@@ -195,10 +195,10 @@ class Graph:
         tensor.stored = tensor
         return tensor
 
-    def assign(self, buffer: Buffer, tensor: Tensor) -> Assignment:
-        """Spell out the writing of `tensor` to `buffer`."""
+    def assign(self, buffer: Buffer, tensor: Tensor, over: Index = ()) -> Assignment:
+        """Spell out the writing of `tensor` to `buffer`, by default over its shape's variables."""
         if buffer.wide and 0 not in buffer.shape:
-            indices = [tuple(self.var(size, axis) for axis, size in enumerate(buffer.shape))]
+            indices = [over or tuple(self.var(n, axis) for axis, n in enumerate(buffer.shape))]
         else:
             indices = [tuple(map(self.const, index)) for index in np.ndindex(buffer.shape)]
 
@@ -222,11 +222,11 @@ class Graph:
                 tensor.stored = self.load(buffer, tensor.shape)
         return tensor.stored or tensor
 
-    def patch(self, base: Tensor, patches: Sequence[Patch] = ()) -> Tensor:
+    def patch(self, base: Tensor, patches: Sequence[Patch] = (), over: Index = ()) -> Tensor:
         """A temporary that holds `base`, with some of its elements then changed."""
         buffer = self.buffer(base, ())
         buffer.wide = True
-        buffer.fill = fill = self.assign(buffer, base)
+        buffer.fill = fill = self.assign(buffer, base, over)
         fill.patches = list(patches)
         buffer.reads = frozenset().union(*(expr.reads for expr in fill.exprs))
         return self.load(buffer, base.shape)

@@ -10,7 +10,6 @@ from tdjax.engines.fused.expressions import (
     Unsupported,
     everything_under,
     require_supported,
-    walk,
 )
 from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.primitives import lower
@@ -30,15 +29,21 @@ class Lowered:
             then `start`, n - 1 times `step`, and `finish`.
     """
 
+    inputs: list[Buffer]
     carry: list[Buffer]
-    init: list[Assignment]
-    step: list[Assignment]
-    observe: list[Assignment]
-    unobservable: str | None
-    two_steps: list[Assignment]
+    init: list[Assignment] = field(default_factory=list)
+    step: list[Assignment] = field(default_factory=list)
+    observe: list[Assignment] = field(default_factory=list)
+    unobservable: str | None = None
+    two_steps: list[Assignment] = field(default_factory=list)
     prime: list[Assignment] = field(default_factory=list)
     start: list[Assignment] = field(default_factory=list)
     finish: list[Assignment] = field(default_factory=list)
+
+    def loads(self, graph: Graph, program: Program) -> list[Tensor]:
+        """The contents of the inputs and of the carry."""
+        pairs = zip([*self.inputs, *self.carry], [*program.inputs, *program.carry], strict=True)
+        return [graph.load(buffer, aval.shape) for buffer, aval in pairs]
 
 
 def lower_program(
@@ -57,31 +62,28 @@ def lower_program(
 
 def _lower(program: Program, graph: Graph) -> Lowered:
     inputs = [graph.buffer(aval, [i], i) for i, aval in enumerate(program.inputs)]
-    carry = list(map(graph.buffer, program.carry, program.reads))
-    avals = [*program.inputs, *program.carry]
-    loads = [graph.load(b, aval.shape) for b, aval in zip([*inputs, *carry], avals, strict=True)]
+    lowered = Lowered(inputs, list(map(graph.buffer, program.carry, program.reads)))
+    loads = lowered.loads(graph, program)
 
-    def assignments(jaxpr: Any, targets: list[Buffer], twice: bool = False) -> list[Assignment]:
+    def assignments(jaxpr: Any, targets: list[Buffer]) -> list[Assignment]:
         try:
             results = lower(graph, jaxpr, loads[: len(jaxpr.in_avals)])
-            if twice:
-                between = [_fenced(graph, result) for result in results]
-                results = lower(graph, jaxpr, [*loads[: len(inputs)], *between])
             found = list(map(graph.assign, targets, results))
         except RecursionError:
             raise Unsupported("its chain of array operations is too long") from None
         require_supported(found)
         return found
 
-    init, step = assignments(program.init, carry), assignments(program.step, carry)
-    two_steps = assignments(program.step, carry, twice=True) if _only_accumulates(step) else []
+    lowered.init = assignments(program.init, lowered.carry)
+    lowered.step = assignments(program.step, lowered.carry)
     # A step with a loop of unknown length would spoil the estimates that size the chunks.
     graph.loops = graph.patches
     try:
         outputs = [graph.buffer(aval, range(len(inputs))) for aval in program.outputs]
-        return Lowered(carry, init, step, assignments(program.observe, outputs), None, two_steps)
+        lowered.observe = assignments(program.observe, outputs)
     except Unsupported as error:
-        return Lowered(carry, init, step, [], str(error), two_steps)
+        lowered.unobservable = str(error)
+    return lowered
 
 
 def split_unread(step: list[Assignment]) -> tuple[list[Assignment], list[Assignment]]:
@@ -89,22 +91,3 @@ def split_unread(step: list[Assignment]) -> tuple[list[Assignment], list[Assignm
     read = {expr.param for expr in everything_under(step) if expr.op == "load"}
     unread = [a for a in step if a.buffer.wide and a.buffer not in read]
     return [a for a in step if a not in unread], unread
-
-
-def _only_accumulates(step: list[Assignment]) -> bool:
-    """Whether the state is mostly matrices that no sum reads, so storing them is the cost."""
-    changed = (a.buffer for a in step if any(value.op != "load" for _, value in a.elements))
-    matrices = {buffer for buffer in changed if buffer.wide and len(buffer.shape) > 1}
-    needed = list(everything_under(step)) if matrices else []
-    if any(e.op == "load" and e.param.fill and e.param.fill.patches for e in needed):
-        return False
-    sums = [expr for expr in needed if expr.op == "reduce"]
-    summed = any(expr.op == "load" and expr.param in matrices for expr in walk(sums))
-    return any(min(matrix.shape) > 16 for matrix in matrices) and not summed
-
-
-def _fenced(graph: Graph, tensor: Tensor) -> Tensor:
-    """Keep a product from fusing into the next step, which would round it differently."""
-    if tensor.dtype.kind != "f" or tensor.stored is tensor:
-        return tensor
-    return Tensor(tensor.shape, tensor.dtype, lambda index: graph.op("fence", tensor.at(index)))

@@ -20,13 +20,14 @@ _MAX_GATHERS = 12
 _USES_OF_A_GATHER = 11
 
 # Cycles that a step spends waiting for the one before, however many runs it holds.
-_LATENCY = 40
+_LATENCY, _SCATTERED_LATENCY = 40, 300
 _REGISTERS, _SPARE_REGISTERS = 32, 4
 _MAX_LANE_READS = 512
 _PATCH_CYCLES = 10
 
 _MAX_STATE_BYTES = 2**26
-_CACHE_BYTES, _OUTER_CACHE_BYTES = 20_000, 2**22
+# The state that each of a core's caches holds. Rows of dense features take half of the first.
+_CACHE_BYTES, _SECOND_CACHE_BYTES, _OUTER_CACHE_BYTES = 40_000, 2**19, 2**22
 _MAX_STAGED_BYTES = 2**20
 
 
@@ -69,11 +70,15 @@ class Plan(NamedTuple):
             not self.axes[i].isdisjoint(self.lane_axes) for i in value.reads
         )
 
+    @property
+    def varying(self) -> frozenset[int]:
+        """The inputs that differ among the runs of a task."""
+        varying = (i for i, axes in enumerate(self.axes) if not axes.isdisjoint(self.lane_axes))
+        return frozenset(varying if self.lanes > 1 else ())
+
     def lower(self, program: Program) -> Lowered:
         """The program, lowered for this layout."""
-        varying = (i for i, axes in enumerate(self.axes) if not axes.isdisjoint(self.lane_axes))
-        varying = frozenset(varying if self.lanes > 1 else ())
-        return lower_program(program, self.limit, varying, self.patches)
+        return lower_program(program, self.limit, self.varying, self.patches)
 
     def tasks(self, shape: Sequence[int]) -> int:
         """How many tasks a grid of runs makes."""
@@ -131,17 +136,17 @@ def plan_for_cpu(
             axes, lane_axes, task_axes, lanes, width, limit, register_bytes == 64, patches=True
         )
 
-    def best(limit: int, patched: Collection[int]) -> Plan:
+    def best(limit: int, patched: _Patched) -> Plan:
         carry = list(map(Graph(limit).buffer, program.carry, program.reads))
         choices = [((), 1), *itertools.product(subsets, lane_counts)]
         plans = (layout(lane_axes, lanes, limit) for lane_axes, lanes in choices)
         return min(plans, key=lambda plan: _estimate(plan, carry, patched, shape, threads))
 
-    plan = best(_ACROSS_RUNS, ())
-    if patched := _only_patched(plan, program):
-        plan = best(_ACROSS_RUNS, patched)
+    patched = _patched(best(_ACROSS_RUNS, _Patched((), False)), program)
+    plan = best(_ACROSS_RUNS, patched)
     gathers, arithmetic = _count(plan, program)
-    if plan.lanes == 1 or gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER):
+    scalar = plan.lanes == 1 and not patched.after_a_pass
+    if scalar or gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER):
         plan = best(_ALONG_ROWS, patched)
     else:
         plan = _narrowed(plan, program)._replace(forwards=gathers > 0)
@@ -153,7 +158,7 @@ def plan_for_cpu(
     wide = (buffer for buffer in carry if buffer.wide)
     return plan._replace(
         draws_ahead=one_stream and (prefetches or plan.lanes >= 4 * width),
-        staggers=not plan.forwards and (plan.lanes == 1 or all(map(plan.varies, wide))),
+        staggers=plan.lanes == 1 or all(map(plan.varies, wide)),
     )
 
 
@@ -182,15 +187,28 @@ def _narrowed(plan: Plan, program: Program) -> Plan:
     return plan
 
 
-def _only_patched(plan: Plan, program: Program) -> list[int]:
-    """The wide arrays of the carry of which a step writes a few elements at most."""
+class _Patched(NamedTuple):
+    """The wide arrays of the carry, by their numbers, of which a step changes single elements.
+
+    Attributes:
+        only: Those of which it writes no more than that.
+        after_a_pass: Whether it also writes some of them whole.
+    """
+
+    only: Collection[int]
+    after_a_pass: bool
+
+
+def _patched(plan: Plan, program: Program) -> _Patched:
     lowered = plan.lower(program)
-    whole = Schedule(plan, split_unread(lowered.step)[0]).written_whole()
-    return [i for i, buffer in enumerate(lowered.carry) if buffer.wide and buffer not in whole]
+    schedule = Schedule(plan, split_unread(lowered.step)[0])
+    whole = schedule.written_whole()
+    only = [i for i, buffer in enumerate(lowered.carry) if buffer.wide and buffer not in whole]
+    return _Patched(only, not whole.isdisjoint(schedule.homes.values()))
 
 
 def _estimate(
-    plan: Plan, carry: list[Buffer], patched: Collection[int], shape: tuple[int, ...], threads: int
+    plan: Plan, carry: list[Buffer], patched: _Patched, shape: tuple[int, ...], threads: int
 ) -> float:
     """Rough cycles for one step of every run. Integer state stands for the work of sampling."""
     registers = -(-plan.lanes // plan.width)
@@ -199,11 +217,11 @@ def _estimate(
         size, varies = math.prod(buffer.shape), plan.varies(buffer)
         vectors = -(-size // plan.width)
         total += size * buffer.dtype.itemsize * (plan.lanes if varies else 1)
-        if number in patched:
+        if number in patched.only:
             cycles += _PATCH_CYCLES * (plan.lanes if varies else 1)
         elif buffer.dtype.kind != "f":
             cycles += size * (1.5 * plan.lanes if varies else 2)
-        elif not varies:
+        elif not varies and (plan.lanes > 1 or not patched.after_a_pass):
             cycles += 1.5 * vectors
         elif buffer.wide:
             cycles += 2 * vectors * plan.lanes
@@ -216,10 +234,12 @@ def _estimate(
     if len(shape) - 1 in plan.lane_axes and not samples:
         cycles *= max(plan.lanes / 8, 1)
     spilled = max(live - _REGISTERS, 0) / _REGISTERS if registers > 1 else 0
-    cycles *= 1 + 0.12 * spilled + 0.5 * (memory > _CACHE_BYTES)
+    near = _CACHE_BYTES if patched.after_a_pass else _CACHE_BYTES // 2
+    cycles *= 1 + 0.12 * spilled + 0.5 * (memory > near) + (memory > _SECOND_CACHE_BYTES)
+    cycles += _SCATTERED_LATENCY if patched.after_a_pass else _LATENCY
     if plan.lanes > 1 and total > _MAX_STATE_BYTES:
         return math.inf
-    return -(-plan.tasks(shape) // threads) * (cycles + _LATENCY + 0.01 * plan.lanes)
+    return -(-plan.tasks(shape) // threads) * (cycles + 0.01 * plan.lanes)
 
 
 def _count(plan: Plan, program: Program) -> tuple[int, int]:

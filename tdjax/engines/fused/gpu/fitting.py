@@ -96,7 +96,9 @@ def one_lane(program: Program, lanes: int) -> Thread:
         _require_room_to_observe(observe)
     except Unsupported as error:
         observe, unobservable, shared = [], str(error), shared[:3]
-    return Thread(Lowered(carry, init, step, observe, unobservable, []), deal, max(shared))
+    return Thread(
+        Lowered(whole.inputs, carry, init, step, observe, unobservable), deal, max(shared)
+    )
 
 
 def _require_room(size: int, what: str) -> None:
