@@ -40,9 +40,10 @@ def test_an_index_out_of_range_gives_nan(index):
     assert np.isnan(vector.dense()).any()
 
 
-def test_a_float32_sum_is_compensated_at_repeated_indices():
+@pytest.mark.parametrize("beside", [[], [np.zeros(5, np.float32)]])
+def test_a_float32_sum_is_compensated_at_repeated_indices(beside):
     def step(_, carry):
-        return add(*carry, 2.0**-27 * X)
+        return add(*carry, 2.0**-27 * X, *beside)
 
     total, _ = jax.lax.fori_loop(0, 2**12, step, (W, jnp.zeros(5)))
     np.testing.assert_array_equal(total, W + 2.0**-15 * X.dense())

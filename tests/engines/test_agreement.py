@@ -13,6 +13,7 @@ from tdjax import Sweep, schedules
 from tdjax.engines import xla
 from tdjax.engines.fused import cpu
 from tdjax.study import execution as study
+from tests.engines.fused.cases import long_sort
 
 
 def random_problem(states, features, seed=0, **fields):
@@ -175,7 +176,7 @@ class Normalised(NamedTuple):
 
 class Sorted(Normalised):
     def measure(self, features):
-        return 1 + jnp.sort(features)[1] ** 2
+        return 1 + long_sort(features)[1] ** 2
 
 
 def test_a_users_learner_runs_fused_and_sweeps():

@@ -11,6 +11,7 @@ from tdjax.engines.fused.expressions import Unsupported
 from tdjax.engines.program import trace
 from tdjax.engines.runner import Chunk
 from tdjax.engines.xla import XlaRunner
+from tests.engines.fused.cases import long_sort
 from tests.engines.fused.test_randomness import distributions, keys_and_bits
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -222,7 +223,7 @@ def test_every_rule_is_exercised():
 @pytest.mark.parametrize(
     "function, reason",
     [
-        (jnp.sort, "`sort`"),
+        (long_sort, "`sort` on over 512"),
         (lambda v: v.astype(jnp.float16).astype(v.dtype), "float16"),
         (lambda v: lax.while_loop(lambda u: u[0] < 9, lambda u: u + 1, v), "`while`"),
         (lambda v: (jax.debug.print("{}", v), v)[1], "side effects"),

@@ -15,6 +15,7 @@ from tdjax.engines.jaxprs import work
 from tdjax.study.batching import driver
 from tdjax.study.batching.cluster import Team
 from tdjax.study.batching.driver import Batch, Driver, progress_bar
+from tests.engines.fused.cases import long_sort
 
 AT = np.unique(np.geomspace(1, 10**5, 50).astype(int) - 1)
 
@@ -59,7 +60,7 @@ def test_pauses_are_about_a_second_apart(monkeypatch, step_seconds, record_secon
 @pytest.mark.parametrize("engine", ["fused", "xla"])
 def test_records_taken_a_few_runs_at_a_time_are_the_same(monkeypatch, engine):
     def ordered(state):
-        return jnp.sort(state.weights)
+        return long_sort(state.weights)
 
     arguments = tdjax.problems.baird(), tdjax.TD(0.01)
     options = {"seeds": 4, "steps": 9, "at": [0, 1, 9], "record": ordered, "engine": engine}

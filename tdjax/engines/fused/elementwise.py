@@ -10,6 +10,7 @@ import numpy as np
 from tdjax.engines.fused.call import ANYTHING, NUMBERS, Call, Rule
 from tdjax.engines.fused.elementary import ELEMENTARY
 from tdjax.engines.fused.expressions import Expr, Tensor, Unsupported
+from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.indexing import broadcast
 from tdjax.engines.fused.normal_quantile import erf_inv
 
@@ -101,17 +102,16 @@ def _clamp(call: Call, low: Expr, x: Expr, high: Expr) -> Expr:
     return call.graph.op("min", call.graph.op("max", x, low), high)
 
 
-def _in_total_order(name: str, call: Call, *elements: Expr) -> Expr:
-    """Compare as sorting does: -0 before 0, and NaN beyond the infinity of its sign."""
-    op = call.graph.op
+def in_total_order(graph: Graph, x: Expr) -> Expr:
+    """A whole number that sorts as `x` does: -0 before 0, NaN beyond the infinity of its sign."""
+    if x.dtype.kind != "f":
+        return x
+    op, bits = graph.op, graph.op("bitcast", x, dtype=f"i{x.dtype.itemsize}")
+    return op("select", op("lt", bits, 0), op("xor", bits, np.iinfo(bits.dtype).max), bits)
 
-    def rank(x: Expr) -> Expr:
-        if x.dtype.kind != "f":
-            return x
-        bits = op("bitcast", x, dtype=f"i{x.dtype.itemsize}")
-        return op("select", op("lt", bits, 0), op("xor", bits, np.iinfo(bits.dtype).max), bits)
 
-    return op(name, *map(rank, elements))
+def _compare_totally(name: str, call: Call, *elements: Expr) -> Expr:
+    return call.graph.op(name, *(in_total_order(call.graph, x) for x in elements))
 
 
 def _bitcast(call: Call) -> Tensor:
@@ -129,7 +129,7 @@ RULES: dict[str, Rule] = {
     **{n: _operation(n, kinds) for kinds, names in _OPERATIONS.items() for n in names.split()},
     **{name: elementwise(functools.partial(_function, name), "f") for name in _FUNCTIONS},
     **{
-        f"{name}_to": elementwise(functools.partial(_in_total_order, name), NUMBERS)
+        f"{name}_to": elementwise(functools.partial(_compare_totally, name), NUMBERS)
         for name in ("lt", "le")
     },
     "pow": Rule(_pow, kinds="iuf"),

@@ -10,7 +10,15 @@ import numpy as np
 
 from tdjax._base.protocols import is_key
 from tdjax.engines.extend import summarize
-from tdjax.engines.fused import control, elementwise, indexing, randomness, reductions, scatter
+from tdjax.engines.fused import (
+    control,
+    elementwise,
+    indexing,
+    randomness,
+    reductions,
+    scatter,
+    sorting,
+)
 from tdjax.engines.fused.call import KEY, Call, Rule, held_as, packed
 from tdjax.engines.fused.expressions import Tensor, Unsupported
 from tdjax.engines.fused.graph import Graph
@@ -20,6 +28,7 @@ RULES: dict[str, Rule] = {
     **reductions.RULES,
     **indexing.RULES,
     **scatter.RULES,
+    **sorting.RULES,
     **randomness.RULES,
     **control.RULES,
 }

@@ -13,7 +13,7 @@ from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.indexing import broadcast
 
 
-def _fold(graph: Graph, name: str, source: Tensor, axes: Sequence[int]) -> Tensor:
+def fold(graph: Graph, name: str, source: Tensor, axes: Sequence[int]) -> Tensor:
     """Reduce over `axes`, the last of them innermost."""
     kept = [axis for axis in range(len(source.shape)) if axis not in axes]
     loop = graph.is_wide([source.shape[axis] for axis in axes])
@@ -34,7 +34,7 @@ def _fold(graph: Graph, name: str, source: Tensor, axes: Sequence[int]) -> Tenso
 
 def _reduction(name: str, kinds: str) -> Rule:
     return Rule(
-        lambda call: _fold(call.graph, name, call.args[0], call.params["axes"]), "axes", kinds
+        lambda call: fold(call.graph, name, call.args[0], call.params["axes"]), "axes", kinds
     )
 
 
@@ -49,7 +49,7 @@ def _cumulative(name: str, kinds: str) -> Rule:
             return op("select", counts, value, identity(name, source.dtype))
 
         terms = Tensor((*source.shape, source.shape[axis]), source.dtype, term)
-        return _fold(call.graph, name, terms, [len(source.shape)])
+        return fold(call.graph, name, terms, [len(source.shape)])
 
     return Rule(apply, "axis reverse", kinds)
 
@@ -60,14 +60,14 @@ def _position_of(name: str) -> Rule:
         size, dtype = source.shape[axis], call.out.dtype
         if size - 1 > np.iinfo(dtype).max:
             raise Unsupported(f"it counts {size} positions in {dtype}")
-        best = _fold(call.graph, name, source, [axis])
+        best = fold(call.graph, name, source, [axis])
 
         def candidate(index: Index) -> Expr:
             value = source.at(index)
             equal = op("eq", value, best.at(index[:axis] + index[axis + 1 :]))
             return op("select", op("or", equal, op("ne", value, value)), index[axis], size)
 
-        first = _fold(call.graph, "min", Tensor(source.shape, INDEX, candidate), [axis])
+        first = fold(call.graph, "min", Tensor(source.shape, INDEX, candidate), [axis])
         return call.result(lambda index: op("convert", first.at(index), dtype=dtype))
 
     return Rule(apply, "axes index_dtype")
@@ -96,7 +96,7 @@ def _dot_general(call: Call) -> Tensor:
         return graph.op("and" if dtype.kind == "b" else "mul", *pair)
 
     total = "or" if dtype.kind == "b" else "add"
-    return _fold(graph, total, Tensor(shape, dtype, product), range(rank, len(shape)))
+    return fold(graph, total, Tensor(shape, dtype, product), range(rank, len(shape)))
 
 
 _REDUCTIONS = {

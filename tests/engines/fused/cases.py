@@ -9,6 +9,11 @@ from tdjax.engines.program import trace
 from tdjax.engines.runner import Chunk
 
 
+def long_sort(v):
+    """`jnp.sort`, in a form that the kernel declines."""
+    return jnp.sort(jnp.pad(v, (0, 600), constant_values=jnp.inf))[: len(v)]
+
+
 def program_of(init, step, inputs, observe=lambda *_: {}):
     avals = [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in inputs]
     return trace(lambda given: init(*given), lambda given, now: step(now, *given), observe, avals)

@@ -48,6 +48,22 @@ def test_zeros_keep_their_signs():
     assert_same(fused(extremes, a, b), reference(extremes, a, b))
 
 
+@pytest.mark.parametrize("size, runs", [(5, 19), (37, 3)])
+def test_sorting_orders_ties_zeros_and_nans_as_xla_does(size, runs):
+    def ordered(m, whole):
+        return {
+            "rows": jnp.sort(m),
+            "columns": jnp.argsort(m, axis=0, descending=True),
+            "two keys": lax.sort((whole, m[0], m[1] > 0), num_keys=2),
+            "top": [lax.top_k(m, 3), lax.top_k(whole, 2)],
+        }
+
+    rng = np.random.default_rng(size)
+    m = rng.choice([0.0, -0.0, 1, 1, -2, 3.5, np.inf, -np.inf, np.nan, -np.nan], (runs, 2, size))
+    whole = rng.choice(np.array([0, 3, 255], np.uint8), (runs, size))
+    assert_same(fused(ordered, m, whole), reference(ordered, m, whole))
+
+
 def test_positions_fill_a_narrow_index():
     values = np.eye(128)[[0, 5, 127]]
     assert fused(lambda v: lax.argmax(v, 0, np.int8), values).tolist() == [0, 5, 127]
@@ -103,12 +119,12 @@ def test_a_reason_gives_the_users_line():
     line = inspect.currentframe().f_lineno + 4
 
     @jax.jit
-    def median(v):
-        return jnp.sort(v)[1]
+    def tail(v):
+        return lax.erfc(v)[1]
 
-    text = reason(lambda v: 2 * median(v), np.ones((2, 3)))
-    assert f"`sort` at test_edges.py:{line}:" in text
-    assert text.endswith("median)")
+    text = reason(lambda v: 2 * tail(v), np.ones((2, 3)))
+    assert f"`erfc` at test_edges.py:{line}:" in text
+    assert text.endswith("tail)")
 
 
 def test_a_fault_in_the_compiler_declines_the_step(monkeypatch):

@@ -49,6 +49,9 @@ def distributions(seed):
         "categorical": random.categorical(key, jnp.log(chances)),
         "choice": random.choice(key, jnp.array([4, 5, 9])),
         "weighted": random.choice(key, 4, p=chances),
+        "distinct": random.choice(key, 6, (2,), replace=False),
+        "distinct and weighted": random.choice(key, 4, (2,), replace=False, p=chances),
+        "shuffled": random.permutation(key, 40),
     }
 
 

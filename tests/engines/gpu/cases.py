@@ -18,6 +18,7 @@ from tdjax.engines.fused.gpu import runner, self_check
 from tdjax.engines.fused.gpu.layouts import Layout
 from tdjax.study.batching import driver
 from tdjax.study.sinks import in_memory
+from tests.engines.fused.cases import long_sort
 from tests.learners.reference import EXAMPLES, episodic_problem
 
 PROBLEM, ETD = episodic_problem(), tdjax.ETD(schedules.harmonic(2, 50), 0.5)
@@ -97,7 +98,7 @@ def _tabular(**options):
 
 
 def _middle(state):
-    return jnp.sort(state.weights)[1]
+    return long_sort(state.weights)[1]
 
 
 UNLOWERED = ["weights", {"middle": _middle}]
