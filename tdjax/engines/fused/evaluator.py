@@ -4,6 +4,7 @@ A narrow value is a vector with one run in each lane, or a scalar if it is the s
 A wide array is handled one run at a time, with vectors along its last axis.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,10 @@ class Scope:
     first: Value = constant(0, "i32")
     width: int = 1
     count: int = 1
+
+    def within(self, var: Expr, index: Value) -> "Scope":
+        """The scope of one turn of a loop over single elements."""
+        return replace(self, known=self.known | {var: index}, bound=self.bound | {var})
 
 
 class Evaluator:
@@ -98,11 +103,7 @@ class Evaluator:
         self, scope: Scope, var: Expr, roots: Sequence[Expr], unroll: int = 1
     ) -> Iterator[Scope]:
         self._hoist(scope, roots)
-        code, size = self.code, var.param
-
-        def at(index: Value) -> Scope:
-            return replace(scope, known=scope.known | {var: index}, bound=scope.bound | {var})
-
+        code, size, at = self.code, var.param, functools.partial(scope.within, var)
         short = size <= unroll or (scope.span is not None and size <= _MAX_UNROLLED_VECTORS)
         looped = 0 if short else size - size % unroll
         if looped:
@@ -120,14 +121,21 @@ class Evaluator:
             known = scope.known | {var: code.binary("add", first, constants(range(width)))}
             return Scope(known, scope.lane, scope.bound | {var}, var, first, width, count)
 
+        def together(scopes: list[Scope]) -> list[Scope]:
+            """Take a matrix's products for several vectors at once, to read each factor once."""
+            for expr in in_loop(scope, roots) if len(scopes) > 1 else ():
+                if expr.op == "reduce" and expr.free <= scopes[0].bound:
+                    for inner, total in zip(scopes, self._in_turn(scopes, expr), strict=True):
+                        inner.known[expr] = total
+            return scopes
+
         looped = size - size % (_WAYS * width) if size > _MAX_UNROLLED_VECTORS * width else 0
         if looped:
             with code.loop(looped, step=_WAYS * width) as index:
-                for way in range(_WAYS):
-                    first = code.binary("add", index, way * width)
-                    yield at(code.cast("trunc", first, "i32"), width)
-        for first in range(looped, size, width):
-            yield at(constant(first, "i32"), min(width, size - first))
+                firsts = (code.binary("add", index, way * width) for way in range(_WAYS))
+                yield from together([at(code.cast("trunc", i, "i32"), width) for i in firsts])
+        rest = range(looped, size, width)
+        yield from together([at(constant(i, "i32"), min(width, size - i)) for i in rest])
 
     # Reading.
 
@@ -171,16 +179,25 @@ class Evaluator:
         (body,), var = expr.args, expr.param[1]
         if scope.span is None and runs_along_rows(scope, var, [body]):
             return self._along_rows(scope, [expr])[0]
+        return self._in_turn([scope], expr)[0]
+
+    def _in_turn(self, scopes: Sequence[Scope], expr: Expr) -> list[Value]:
+        """Take a reduction one term at a time, in each of some scopes that differ only in place."""
+        scope, (body,), var = scopes[0], expr.args, expr.param[1]
         across = self.plan.lanes if scope.lane is None and self.plan.varies(expr) else 1
         lanes = scope.width if scope.span in expr.free else across
         # Several sums hide the latency of each. Unrolled whole, a mask of indices folds away.
-        ways = _WAYS if scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1 else 1
-        total = _Total(self, expr, lanes, ways)
-        folds = ways > 1 and total.mask and not total.mask.reads
+        long = scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1
+        ways = 1 if not long else _WAYS if len(scopes) <= 2 else 2
+        totals = [_Total(self, expr, lanes, ways) for _ in scopes]
+        folds = long and (mask := totals[0].mask) and not mask.reads
         unroll = var.param if folds and var.param <= _MAX_UNROLLED_TERMS else ways
+        for one in scopes[1:]:
+            self._hoist(one, [body])
         for inner in self._each_index(scope, var, [body], unroll):
-            total.take(inner)
-        return total.result()
+            for one, total in zip(scopes, totals, strict=True):
+                total.take(one.within(var, inner.known[var]))
+        return [total.result() for total in totals]
 
     def _along_rows(
         self,

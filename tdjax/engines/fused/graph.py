@@ -101,6 +101,8 @@ class Graph:
             return args[1]
         if name in ("convert", "bitcast") and own == dtype:
             return args[0]
+        if name == "convert" and own.kind == dtype.kind == "f" and known[0] == 0:
+            return self.const(known[0], dtype)
         if name == "convert" and dtype == BOOL:
             return self.op("ne", args[0], 0)
         if name == "mul" and 1 in known:
