@@ -12,6 +12,7 @@ from tdjax.engines.fused.expressions import Unsupported
 from tdjax.engines.fused.gpu.driver import GpuError, gpu_of
 from tdjax.engines.fused.gpu.runner import GpuRunner
 from tdjax.engines.fused.gpu.self_check import GpuLost, checked_kernel
+from tdjax.engines.jaxprs import largest_factor
 from tdjax.engines.program import Program
 from tdjax.engines.runner import Chunk, Runner
 from tdjax.engines.xla import XlaRunner
@@ -21,6 +22,8 @@ ENGINES = ("auto", "fused", "xla")
 # A GPU takes about ten times as long as a CPU over one step of one run, so a job with fewer runs
 # than this, and fewer numbers in all of their states, ends sooner on the CPU.
 _FEW_RUNS, _FEW_NUMBERS = 256, 2**14
+# The kernel multiplies by a matrix run by run, which is slow once that outgrows a core's cache.
+_MANY_PRODUCTS, _LARGE_MATRIX = 16, 2**17
 
 
 class Choice(NamedTuple):
@@ -85,17 +88,20 @@ def _on(
 
     if engine == "xla":
         return choice(on_xla(), "xla", "it was asked for" + shared)
+    fused, left = program, None
+    if math.prod(shape) >= _MANY_PRODUCTS and largest_factor(program.observe) >= _LARGE_MATRIX:
+        fused, left = program.unobserved, "it reads a large matrix once for many runs"
     try:
         if on_cpu:
             # Its threads use every core, however many devices JAX counts them as.
-            runner = CpuRunner(program, inputs, shape)
-            layout, unobservable = str(runner.plan), runner.unobservable
+            runner = CpuRunner(fused, inputs, shape)
+            layout, unobservable = str(runner.plan), left or runner.unobservable
             runners = [_observed_by_xla(runner, on_xla()[0]) if unobservable else runner]
         else:
             gpus = list(map(gpu_of, devices))
-            kernel, faults = checked_kernel(program, inputs, shape, gpus)
+            kernel, faults = checked_kernel(fused, inputs, shape, gpus)
             layout = f"{kernel.layout}{faults and f' ({faults})'}{shared}"
-            unobservable = kernel.unobservable
+            unobservable = left or kernel.unobservable
             pairs = zip(gpus, on_xla() if unobservable else [None] * len(gpus), strict=True)
             runners = [GpuRunner(kernel, inputs, rank, *pair) for pair in pairs]
     except Warning:

@@ -13,14 +13,25 @@ _FACTORISATIONS = ("svd", "eigh", "eig", "schur", "lu", "qr", "geqrf", "cholesky
 _TURNS = 100
 
 
-def primitives_in(closed: Any) -> Iterator[str]:
-    """The name of every equation's primitive, those of nested calls, loops and branches too."""
+def _equations(closed: Any) -> Iterator[Any]:
+    """Every equation, those of nested calls, loops and branches too."""
     for equation in getattr(closed, "jaxpr", closed).eqns:
-        yield equation.primitive.name
+        yield equation
         for value in equation.params.values():
             for part in value if isinstance(value, tuple | list) else [value]:
                 if hasattr(part, "eqns"):
-                    yield from primitives_in(part)
+                    yield from _equations(part)
+
+
+def primitives_in(closed: Any) -> Iterator[str]:
+    """The name of every equation's primitive."""
+    return (equation.primitive.name for equation in _equations(closed))
+
+
+def largest_factor(closed: Any) -> int:
+    """The most elements in an operand of a matrix product."""
+    products = (e for e in _equations(closed) if e.primitive.name == "dot_general")
+    return max((atom.aval.size for e in products for atom in e.invars), default=0)
 
 
 def propagate(closed: Any, marks: Sequence[frozenset[T]]) -> list[frozenset[T]]:

@@ -76,6 +76,12 @@ class Program:
         return work(self.observe)
 
     @functools.cached_property
+    def unobserved(self) -> "Program":
+        """The same steps, with no outputs."""
+        nothing = jax.make_jaxpr(lambda *_: [])(*self.step.in_avals)
+        return dataclasses.replace(self, observe=nothing, names=(), compiled={})
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of everything that the three functions compute, constants included."""
         return digest((self.init, self.step, self.observe, self.names))

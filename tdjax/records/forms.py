@@ -11,13 +11,15 @@ import numpy as np
 from jax import Array
 
 from tdjax._base.pytree import as_array
-from tdjax._base.summation import dot, norm
+from tdjax._base.summation import dot, norm, product
 from tdjax._base.sweep import grid_of, settings, stack, tabulate, with_settings
 from tdjax.analysis.error_forms import NormForm
 from tdjax.mdp.sparse_rows import SparseRows, few_are_active, most_active
 
 # Past this many features, factorising a sparse matrix takes too long to repay itself.
 _MOST_FACTORISED = 256
+# Up to this many, the kernel spells out a product and can leave out the zeros of a triangle.
+_MOST_UNROLLED = 64
 
 
 class Triangular(NamedTuple):
@@ -40,7 +42,9 @@ class Triangular(NamedTuple):
     def at(self, weights: Array) -> Array:
         matrix, target, floor = jax.tree.map(lambda part: as_array(part, weights.dtype), self)
         image = weights
-        if matrix is not None:
+        if matrix is not None and len(weights) > _MOST_UNROLLED:
+            image = product(weights, matrix)
+        elif matrix is not None:
             column, row = jnp.indices(matrix.shape, sparse=True)
             # Adding -0 changes nothing, so the compiler drops the terms below the diagonal.
             image = jnp.sum(jnp.where(row <= column, matrix * weights[:, None], -0.0), axis=0)
