@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from tdjax import traces
 from tdjax._base import checks
 from tdjax._base.pytree import Fixed, Pytree, as_array, lookup
-from tdjax._base.sparse import Sparse, Vector, combine, dense, dot
+from tdjax._base.sparse import Sparse, Vector, dense, dot
 from tdjax._base.summation import Clock
 from tdjax._base.sweep import settings, shape_of
 from tdjax._base.transition import Transition
@@ -333,7 +333,7 @@ def _require_shape(value: Any, name: str, shape: tuple[int | None, ...], expecte
 
 def feature_change(transition: Any) -> Vector:
     r"""$\psi = \gamma' x' - x$."""
-    return combine(transition.discount * transition.next_features, -transition.features)
+    return transition.discount * transition.next_features - transition.features
 
 
 def td_error(weights: Array, transition: Transition) -> Float[Array, ""]:
