@@ -1,7 +1,7 @@
 """The mean, variance and quantiles of many streams of numbers, in memory that hardly grows.
 
 Quantiles come from the merging buffers of Munro and Paterson (1980): two sorted buffers whose
-values each stand for w numbers become one of every other value, each standing for 2w. That moves
+values each stand for w numbers become one of every other value of each, now standing for 2w. That moves
 any rank by at most w, whatever the distribution, so heavy tails and infinities cost nothing.
 
 The costly part, `_condense`, takes NumPy or JAX arrays. So records on a GPU are condensed there,
@@ -76,33 +76,27 @@ def _moments(rows: Any) -> _Moments:
     return _Moments(mean, xp.vecdot(centred, centred) / count, least, most)
 
 
-def _halved(rows: Any, first: Any) -> Any:
-    """Every other value of sorted rows, which are numbered from `first` along axis -2."""
-    xp = rows.__array_namespace__()
-    # Taking the odd and the even values in turn lets the errors cancel.
-    even_row = (first + xp.arange(rows.shape[-2])) % 2 == 0
-    return xp.where(
-        even_row.reshape(*[1] * (rows.ndim - 2), -1, 1), rows[..., 1::2], rows[..., ::2]
-    )
+def _merged(earlier: Any, later: Any) -> Any:
+    """One sorted buffer that stands for two. The errors of its halves have opposite signs."""
+    xp = earlier.__array_namespace__()
+    return _sorted(xp.concat([earlier[..., 1::2], later[..., ::2]], axis=-1))
 
 
-def _condense(values: Any, first: Any) -> tuple[_Moments, Any]:
-    """The moments of each of 2^k blocks, numbered from `first`, and one buffer for them all."""
-    shape = (*values.shape[:-1], -1, BLOCK)
-    rows = _sorted(values.reshape(shape))
-    moments, buffers = _moments(rows), _halved(rows, first)
-    while buffers.shape[-2] > 1:
-        first //= 2
-        buffers = _halved(_sorted(buffers.reshape(shape)), first)
-    return moments, buffers[..., 0, :]
+def _condense(values: Any, odd: int) -> tuple[_Moments, Any]:
+    """The moments of 2^k blocks, and one buffer for them. `odd` is the first's number modulo 2."""
+    rows = _sorted(values.reshape(*values.shape[:-1], -1, BLOCK))
+    buffers = [rows[..., i, 1 - (odd + i) % 2 :: 2] for i in range(rows.shape[-2])]
+    while len(buffers) > 1:
+        buffers = list(map(_merged, buffers[::2], buffers[1::2]))
+    return _moments(rows), buffers[0]
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "size"))
+@functools.partial(jax.jit, static_argnames=("odd", "axis", "size"))
 def _condense_on_device(
-    values: jax.Array, start: int, first: int, axis: int, size: int
+    values: jax.Array, start: int, odd: int, axis: int, size: int
 ) -> tuple[_Moments, jax.Array]:
     part = jax.lax.dynamic_slice_in_dim(values, start, size, axis)
-    return _condense(jax.numpy.moveaxis(part, axis, -1).astype(np.float64), first)
+    return _condense(jax.numpy.moveaxis(part, axis, -1).astype(np.float64), odd)
 
 
 class Sketch:
@@ -133,7 +127,7 @@ class Sketch:
                 held[..., filled : filled + taken] = rest[..., :taken]
                 rest, seen = rest[..., taken:], seen + taken
                 if filled + taken == BLOCK:
-                    self._merge(group, block, *_condense(held[..., :BLOCK], block))
+                    self._merge(group, block, *_condense(held[..., :BLOCK], block % 2))
 
         self._each_group(add_group, values.shape[-1])
         self.seen += values.shape[-1]
@@ -146,7 +140,8 @@ class Sketch:
         starts = range(0, 0 if self.seen % size else values.shape[axis] - size + 1, size)
         for start in starts:
             first = self.seen // BLOCK
-            moments, buffer = jax.device_get(_condense_on_device(values, start, first, axis, size))
+            condensed = _condense_on_device(values, start, first % 2, axis, size)
+            moments, buffer = jax.device_get(condensed)
 
             def merge(group: Window, first: int = first, found: Any = (moments, buffer)) -> None:
                 self._merge(group, first, _Moments(*(m[group] for m in found[0])), found[1][group])
@@ -173,10 +168,7 @@ class Sketch:
             self._pool(group, _Moments(*(m[..., block] for m in moments)), 1 / (first + block + 1))
         level = blocks.bit_length() - 1
         while first >> level & 1:
-            # The place where numbers wait is free, since they have just been condensed.
-            both = np.concatenate([_buffer(held, level), buffer], axis=-1, out=held[..., :BLOCK])
-            level += 1
-            buffer = _halved(_sorted(both)[..., None, :], first >> level)[..., 0, :]
+            buffer, level = _merged(_buffer(held, level), buffer), level + 1
         _buffer(held, level)[...] = buffer
 
     def _pool(self, group: Window, new: _Moments, share: float) -> None:
