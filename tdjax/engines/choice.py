@@ -22,7 +22,7 @@ ENGINES = ("auto", "fused", "xla")
 # A GPU takes about ten times as long as a CPU over one step of one run, so a job with fewer runs
 # than this, and fewer numbers in all of their states, ends sooner on the CPU.
 _FEW_RUNS, _FEW_NUMBERS = 256, 2**14
-# The kernel multiplies by a matrix run by run, which is slow once that outgrows a core's cache.
+# The kernel reads a matrix again for every few runs, which is slow once it outgrows a cache.
 _MANY_PRODUCTS, _LARGE_MATRIX = 16, 2**17
 
 
@@ -88,9 +88,7 @@ def _on(
 
     if engine == "xla":
         return choice(on_xla(), "xla", "it was asked for" + shared)
-    fused, left = program, None
-    if math.prod(shape) >= _MANY_PRODUCTS and largest_factor(program.observe) >= _LARGE_MATRIX:
-        fused, left = program.unobserved, "it reads a large matrix once for many runs"
+    fused, left = for_kernel(program, math.prod(shape))
     try:
         if on_cpu:
             # Its threads use every core, however many devices JAX counts them as.
@@ -118,6 +116,13 @@ def _on(
     if unobservable:
         reason += f"; XLA computes the records, since {unobservable}"
     return choice(runners, "fused", reason)
+
+
+def for_kernel(program: Program, runs: int) -> tuple[Program, str | None]:
+    """The part of a program that the kernel should take, and why if that is not all of it."""
+    if runs >= _MANY_PRODUCTS and largest_factor(program.observe) >= _LARGE_MATRIX:
+        return program.unobserved, "they multiply by a large matrix"
+    return program, None
 
 
 def failure(error: Exception) -> str:

@@ -18,8 +18,8 @@ from tdjax.mdp.sparse_rows import SparseRows, few_are_active, most_active
 
 # Past this many features, factorising a sparse matrix takes too long to repay itself.
 _MOST_FACTORISED = 256
-# Up to this many, the kernel spells out a product and can leave out the zeros of a triangle.
-_MOST_UNROLLED = 64
+# Past this many, a plain product is faster than one that leaves out the zeros of a triangle.
+_MOST_MASKED = 360
 
 
 class Triangular(NamedTuple):
@@ -42,7 +42,7 @@ class Triangular(NamedTuple):
     def at(self, weights: Array) -> Array:
         matrix, target, floor = jax.tree.map(lambda part: as_array(part, weights.dtype), self)
         image = weights
-        if matrix is not None and len(weights) > _MOST_UNROLLED:
+        if matrix is not None and len(weights) > _MOST_MASKED:
             image = product(weights, matrix)
         elif matrix is not None:
             column, row = jnp.indices(matrix.shape, sparse=True)

@@ -31,3 +31,16 @@ def test_a_bad_environment_variable_is_not_a_reason_to_fall_back(monkeypatch):
     monkeypatch.setenv("TDJAX_THREADS", "many")
     with pytest.raises(ValueError, match="TDJAX_THREADS"):
         CASE()
+
+
+def test_xla_takes_the_records_that_multiply_by_a_large_matrix():
+    features = np.random.default_rng(0).normal(size=(401, 370)) / 20
+    problem = tdjax.problems.random_walk(401).replace(
+        features=features, initial_weights=features[0]
+    )
+    options = {"steps": 30, "at": [0, 7, 30], "record": ["value_error", "weights"]}
+    many = tdjax.simulate(problem, tdjax.TD(0.1), seeds=16, **options)
+    assert many.engine == "fused" and "large matrix" in many.engine_reason
+    few = tdjax.simulate(problem, tdjax.TD(0.1), seeds=3, **options)
+    assert "XLA" not in few.engine_reason
+    np.testing.assert_allclose(many.value_error[:3], few.value_error, rtol=1e-12)

@@ -163,6 +163,18 @@ class Code:
         halves = [self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])]
         return self.shuffle(halves, range(2 * halves[0].lanes))
 
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """For each lane of some equal vectors, a power of two of them, the vector of its values."""
+
+        def dealt(joined: Value, count: int) -> list[Value]:
+            if count == 1:
+                return [joined]
+            halves = (self.shuffle([joined], range(first, joined.lanes, 2)) for first in (0, 1))
+            even, odd = (dealt(half, count // 2) for half in halves)
+            return [column for pair in zip(even, odd, strict=True) for column in pair]
+
+        return dealt(self.join(rows), rows[0].lanes)
+
     def split(self, vector: Value, lanes: int) -> list[Value]:
         """Cut a vector into parts of `lanes` lanes."""
         if vector.lanes <= lanes:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tdjax.engines.fused import arithmetic, lookups
+from tdjax.engines.fused import arithmetic, lookups, products
 from tdjax.engines.fused.code import Value, constant
 from tdjax.engines.fused.evaluator import Evaluator, Scope, in_loop, runs_along_rows
 from tdjax.engines.fused.expressions import (
@@ -129,6 +129,8 @@ class Emitter(Evaluator):
 
     def _write_wide(self, scope: Scope, group: list[Assignment], places: list[Place]) -> None:
         """Write arrays of one shape in one loop nest."""
+        if len(group) == 1 and products.multiply(self.memory, group[0], places[0]):
+            return
         roots, variables = values_of(group), group[0].elements[0][0]
         along = runs_along_rows(scope, variables[-1], roots)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tdjax.engines.fused.code import Code, Value, constant, kind_of, size_of
+from tdjax.engines.fused.code import Value, constant, kind_of, size_of
 from tdjax.engines.fused.expressions import Expr
 from tdjax.engines.fused.memory import Memory, c_strides
 from tdjax.engines.fused.operands import Packed, Table
@@ -61,22 +61,13 @@ def read_packed(memory: Memory, row: list[Expr], index: Value) -> list[Value]:
     if index.lanes == 1:
         return [code.load(code.offset(starts[0], at), kind, fixed=True) for at, kind in fields]
     words = packed.row_bytes // 8
-    rows = code.join([code.load(start, "i64", words, fixed=True) for start in starts])
-    columns = _deinterleave(code, rows, words)
+    columns = code.transpose([code.load(start, "i64", words, fixed=True) for start in starts])
 
     def field(at: int, kind: str) -> Value:
         word = code.binary("lshr", columns[at // 8], 8 * (at % 8))
         return code.cast("bitcast", code.cast("trunc", word, f"i{8 * size_of(kind)}"), kind)
 
     return [field(at, kind) for at, kind in fields]
-
-
-def _deinterleave(code: Code, rows: Value, count: int) -> list[Value]:
-    if count == 1:
-        return [rows]
-    halves = (code.shuffle([rows], range(first, rows.lanes, 2)) for first in (0, 1))
-    even, odd = (_deinterleave(code, half, count // 2) for half in halves)
-    return [column for pair in zip(even, odd, strict=True) for column in pair]
 
 
 def read_permuted(memory: Memory, load: Expr, axis: int, index: Value) -> Value:

@@ -9,6 +9,7 @@ from tdjax.engines.fused.expressions import Buffer, Expr, Unsupported, everythin
 from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.lowering import Lowered, lower_program, split_unread
 from tdjax.engines.fused.pipelining import MIN_PREFETCHED_BYTES
+from tdjax.engines.fused.products import as_product
 from tdjax.engines.fused.schedule import Schedule
 from tdjax.engines.program import Program
 
@@ -136,14 +137,16 @@ def plan_for_cpu(
             axes, lane_axes, task_axes, lanes, width, limit, register_bytes == 64, patches=True
         )
 
-    def best(limit: int, patched: _Patched) -> Plan:
+    def best(limit: int, patched: _Patched, fewest: int = 1) -> Plan:
         carry = list(map(Graph(limit).buffer, program.carry, program.reads))
         choices = [((), 1), *itertools.product(subsets, lane_counts)]
-        plans = (layout(lane_axes, lanes, limit) for lane_axes, lanes in choices)
+        plans = (layout(lane_axes, lanes, limit) for lane_axes, lanes in choices if lanes >= fewest)
         return min(plans, key=lambda plan: _estimate(plan, carry, patched, shape, threads))
 
     patched = _patched(best(_ACROSS_RUNS, _Patched((), False)), program)
     plan = best(_ACROSS_RUNS, patched)
+    if plan.lanes < width <= shape[-1] and _multiplies(plan, program):
+        plan = best(_ACROSS_RUNS, patched, fewest=width)
     gathers, arithmetic = _count(plan, program)
     scalar = plan.lanes == 1 and not patched.after_a_pass
     if scalar or gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER):
@@ -205,6 +208,12 @@ def _patched(plan: Plan, program: Program) -> _Patched:
     whole = schedule.written_whole()
     only = [i for i, buffer in enumerate(lowered.carry) if buffer.wide and buffer not in whole]
     return _Patched(only, not whole.isdisjoint(schedule.homes.values()))
+
+
+def _multiplies(plan: Plan, program: Program) -> bool:
+    """Whether a step has a product with a matrix, which whole registers of runs can share."""
+    loads = (expr for expr in everything_under(plan.lower(program).step) if expr.op == "load")
+    return any(load.param.fill and as_product(load.param.fill) for load in loads)
 
 
 def _estimate(

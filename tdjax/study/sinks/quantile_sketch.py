@@ -1,7 +1,7 @@
 """The mean, variance and quantiles of many streams of numbers, in memory that hardly grows.
 
 Quantiles come from the merging buffers of Munro and Paterson (1980): two sorted buffers whose
-values each stand for w numbers become one of every other value of each, now standing for 2w. That moves
+values each stand for w numbers give every other value to one, where each stands for 2w. That moves
 any rank by at most w, whatever the distribution, so heavy tails and infinities cost nothing.
 
 The costly part, `_condense`, takes NumPy or JAX arrays. So records on a GPU are condensed there,

@@ -10,6 +10,7 @@ import pytest
 
 import tdjax
 from tdjax import Sweep
+from tdjax.engines import choice
 from tdjax.engines.fused.expressions import Unsupported
 from tdjax.engines.fused.gpu import launch, layouts, ptx
 from tdjax.engines.fused.gpu.layouts import Layout
@@ -190,9 +191,8 @@ def test_running_ahead_changes_no_bit_wherever_the_chunks_end(x64):
     ],
 )
 def test_the_state_stays_in_registers(x64, states, features, lanes):
-    # With 1,024 features, `value_error` holds a third vector, and spills a few of its numbers.
-    record = "value_error" if features < 1024 else "weights"
-    program, inputs, shape = job_of(study(garnet(states, features), ETD, record))
+    program, inputs, shape = job_of(study(garnet(states, features), ETD, "value_error"))
+    program, _ = choice.for_kernel(program, 4096)
     chosen = [layouts.layouts(program, runs)[0] for runs in (4096, 65536)]
     assert chosen == [Layout(count, True) for count in lanes]
     for layout in set(chosen):
