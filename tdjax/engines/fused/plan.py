@@ -67,15 +67,15 @@ class Plan(NamedTuple):
 
     def varies(self, value: Expr | Buffer) -> bool:
         """Whether a value can differ among the runs of a task."""
-        return self.lanes > 1 and any(
-            not self.axes[i].isdisjoint(self.lane_axes) for i in value.reads
-        )
+        return any(map(self._input_varies, value.reads))
 
     @property
     def varying(self) -> frozenset[int]:
         """The inputs that differ among the runs of a task."""
-        varying = (i for i, axes in enumerate(self.axes) if not axes.isdisjoint(self.lane_axes))
-        return frozenset(varying if self.lanes > 1 else ())
+        return frozenset(filter(self._input_varies, range(len(self.axes))))
+
+    def _input_varies(self, number: int) -> bool:
+        return self.lanes > 1 and not self.axes[number].isdisjoint(self.lane_axes)
 
     def lower(self, program: Program) -> Lowered:
         """The program, lowered for this layout."""

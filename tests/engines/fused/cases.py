@@ -48,6 +48,18 @@ def reference(function, *inputs):
     return jax.tree.map(np.asarray, jax.jit(jax.vmap(function))(*inputs))
 
 
+def reference_steps(init, step, inputs, count):
+    """The carry that XLA reaches in `count` steps."""
+
+    def steps(*given):
+        now = init(*given)
+        for _ in range(count):
+            now = step(now, *given)
+        return list(now)
+
+    return reference(steps, *inputs)
+
+
 def assert_same(ours, theirs, tolerance=0.0):
     """Compare pytrees. Without a tolerance, zeros must have the same sign too."""
     pairs = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True)

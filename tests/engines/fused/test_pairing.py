@@ -6,7 +6,7 @@ import pytest
 
 import tdjax
 from tdjax.engines.fused import cpu
-from tests.engines.fused.cases import assert_same, program_of, reference, run_kernel
+from tests.engines.fused.cases import assert_same, program_of, reference_steps, run_kernel
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -56,17 +56,11 @@ def test_patches_that_overlap(update, runs, pairs, paired):
         w, e, time = now
         return *update(w, e, places[time]), time + 1
 
-    def seven_steps(*given):
-        now = init(*given)
-        for _ in range(7):
-            now = step(now, *given)
-        return list(now)
-
     program = program_of(init, step, inputs)
     whole, _ = run_kernel(program, inputs, [7])
     assert list(map(bool, paired)) == [pairs]
     assert_same(whole, run_kernel(program, inputs, [1] * 7)[0])
-    assert_same(whole, reference(seven_steps, *inputs), 1e-12)
+    assert_same(whole, reference_steps(init, step, inputs, 7), 1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

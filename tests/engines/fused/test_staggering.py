@@ -7,7 +7,7 @@ import pytest
 from tdjax.engines.fused import cpu
 from tdjax.engines.fused.lowering import lower_program
 from tdjax.engines.fused.staggering import stagger
-from tests.engines.fused.cases import assert_same, program_of, reference, run_kernel
+from tests.engines.fused.cases import assert_same, program_of, reference_steps, run_kernel
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -67,16 +67,10 @@ def test_staggering_changes_no_bit(update, monkeypatch):
         w, e, s, time = now
         return *update(w, e, table[time % 4], s), time + 1
 
-    def seven_steps(*given):
-        now = init(*given)
-        for _ in range(7):
-            now = step(now, *given)
-        return list(now)
-
     program = program_of(init, step, inputs)
     assert bool(stagger(lower_program(program, 16)).finish) == (update in STAGGERED)
     whole, _ = run_kernel(program, inputs, [7])
-    assert_same(whole, reference(seven_steps, *inputs), 1e-12)
+    assert_same(whole, reference_steps(init, step, inputs, 7), 1e-12)
     assert_same(whole, run_kernel(program, inputs, [0, 1, 2, 0, 4])[0])
     monkeypatch.setenv("TDJAX_CACHE_DIR", "")
     monkeypatch.setattr(cpu, "stagger", lambda lowered: lowered)
