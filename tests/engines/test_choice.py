@@ -7,6 +7,7 @@ import pytest
 
 import tdjax
 from tdjax.engines import choice
+from tdjax.engines.fused import cpu
 
 CASE = functools.partial(
     tdjax.simulate, tdjax.problems.baird(), tdjax.TD(0.01), seeds=4, steps=9, record="weights"
@@ -44,3 +45,13 @@ def test_xla_takes_the_records_that_multiply_by_a_large_matrix():
     few = tdjax.simulate(problem, tdjax.TD(0.1), seeds=3, **options)
     assert "XLA" not in few.engine_reason
     np.testing.assert_allclose(many.value_error[:3], few.value_error, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("learner", "unrolled"), [(tdjax.LSTD(), False), (tdjax.LSPE(), True)])
+def test_a_solve_for_twelve_weights_is_not_unrolled(learner, unrolled, monkeypatch):
+    plans, write_kernel = [], cpu.write_kernel
+    monkeypatch.setenv("TDJAX_CACHE_DIR", "")
+    monkeypatch.setattr(cpu, "write_kernel", lambda *a: plans.append(a[1]) or write_kernel(*a))
+    problem = tdjax.problems.garnet(13, features=12)
+    assert tdjax.simulate(problem, learner, seeds=16, steps=5).engine == "fused"
+    assert [plan.limit >= 12 for plan in plans] == [unrolled]

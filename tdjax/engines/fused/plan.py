@@ -19,6 +19,9 @@ _ACROSS_RUNS = 16
 _ALONG_ROWS = 3
 _MAX_GATHERS = 12
 _USES_OF_A_GATHER = 11
+# So they do if a record solves with a matrix of more entries than this. Unrolled, that takes up to
+# ten seconds to compile, and the steps gain little.
+_MAX_SOLVED_ENTRIES, _STEPS_IN_A_SOLVE = 100, 100
 
 # Cycles that a step spends waiting for the one before, however many runs it holds.
 _LATENCY, _SCATTERED_LATENCY = 40, 300
@@ -143,10 +146,11 @@ def plan_for_cpu(
         plans = (layout(lane_axes, lanes, limit) for lane_axes, lanes in choices if lanes >= fewest)
         return min(plans, key=lambda plan: _estimate(plan, carry, patched, shape, threads))
 
-    patched = _patched(best(_ACROSS_RUNS, _Patched((), False)), program)
-    plan = best(_ACROSS_RUNS, patched)
+    limit = _ALONG_ROWS if _solves_a_large_system(program) else _ACROSS_RUNS
+    patched = _patched(best(limit, _Patched((), False)), program)
+    plan = best(limit, patched)
     if plan.lanes < width <= shape[-1] and _multiplies(plan, program):
-        plan = best(_ACROSS_RUNS, patched, fewest=width)
+        plan = best(limit, patched, fewest=width)
     gathers, arithmetic = _count(plan, program)
     scalar = plan.lanes == 1 and not patched.after_a_pass
     if scalar or gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER):
@@ -163,6 +167,12 @@ def plan_for_cpu(
         draws_ahead=one_stream and (prefetches or plan.lanes >= 4 * width),
         staggers=plan.lanes == 1 or all(map(plan.varies, wide)),
     )
+
+
+def _solves_a_large_system(program: Program) -> bool:
+    entries = max((aval.size for aval in program.carry if aval.ndim > 1), default=0)
+    solves = program.record_work > _STEPS_IN_A_SOLVE * program.step_work
+    return solves and entries > _MAX_SOLVED_ENTRIES
 
 
 def _narrowed(plan: Plan, program: Program) -> Plan:
