@@ -9,7 +9,7 @@ import numpy as np
 
 from tdjax._base.jax_settings import own_settings
 from tdjax.engines.devices import Device, local_devices
-from tdjax.engines.extend import jaxpr_as_fun
+from tdjax.engines.extend import jaxpr_as_fun, loop_options
 from tdjax.engines.program import Program
 from tdjax.engines.runner import Chunk, DeviceRunner, swept_axes
 
@@ -50,9 +50,10 @@ class XlaRunner(DeviceRunner):
         self.carry_axes = [frozenset().union(*(axes[i] for i in read)) for read in program.reads]
         self.output_axes = frozenset().union(*axes)
         self.window, self.inputs = None, []
-        key = ("xla", rank, axes, self.block)
+        options = self.block, self.device.platform == "cpu"
+        key = ("xla", rank, axes, *options)
         if key not in program.compiled:
-            program.compiled[key] = _compile(program, rank, axes, self.carry_axes, self.block)
+            program.compiled[key] = _compile(program, rank, axes, self.carry_axes, *options)
         self.compiled: _Compiled = program.compiled[key]
 
     def _put(self, arrays: Sequence[np.ndarray], axes: Axes) -> Arrays:
@@ -132,7 +133,7 @@ def _unread(program: Program) -> list[bool]:
 
 
 def _compile(
-    program: Program, rank: int, axes: Axes, carry_axes: Axes, block: int | None
+    program: Program, rank: int, axes: Axes, carry_axes: Axes, block: int | None, on_cpu: bool
 ) -> _Compiled:
     init, step, observe = map(jaxpr_as_fun, (program.init, program.step, program.observe))
     both = [*axes, *carry_axes]
@@ -159,5 +160,6 @@ def _compile(
         # Without the copy, a record could be the very array that a kernel goes on to overwrite.
         return list(map(jnp.copy, look(*inputs, *_spanning(carry, carry_axes, rank))))
 
-    start = _batched(init, axes, carry_axes)
-    return _Compiled(*map(jax.jit, (start, repeat, look, look_at_whole)))
+    start = jax.jit(_batched(init, axes, carry_axes))
+    loop = jax.jit(repeat, compiler_options=loop_options() if on_cpu else None)
+    return _Compiled(start, loop, jax.jit(look), jax.jit(look_at_whole))

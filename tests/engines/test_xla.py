@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tdjax
-from tdjax.engines import xla
+from tdjax.engines import extend, xla
 from tdjax.engines.program import trace
 from tdjax.engines.runner import Chunk, Resident
 from tests.engines.gpu.cases import garnet, study
@@ -40,6 +40,11 @@ def test_where_the_chunks_end_changes_no_bit(monkeypatch, features, decay):
     case = study(garnet(9, features), tdjax.ETD(0.01, decay), engine="xla")
     whole, stepwise = (case(at=at).weights.sel(step=120) for at in ([120], range(121)))
     np.testing.assert_array_equal(whole, stepwise)
+
+
+def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
+    monkeypatch.setattr(extend, "_LOOP_OPTIONS", {"xla_no_such_option": ""})
+    assert extend.loop_options.__wrapped__() == {}
 
 
 def test_a_failed_copy_is_raised():
