@@ -19,8 +19,9 @@ _ACROSS_RUNS = 16
 _ALONG_ROWS = 3
 _MAX_GATHERS = 12
 _USES_OF_A_GATHER = 11
-# So they do if a record solves with a matrix of more entries than this. Unrolled, that takes up to
-# ten seconds to compile, and the steps gain little.
+# So they do if a record solves with a matrix of more entries than this. Unrolled, that takes 3 to
+# 13 seconds to compile rather than 1, which only a very long study repays. A record counts as a
+# solve if it costs over this many steps.
 _MAX_SOLVED_ENTRIES, _STEPS_IN_A_SOLVE = 100, 100
 
 # Cycles that a step spends waiting for the one before, however many runs it holds.
