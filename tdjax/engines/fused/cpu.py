@@ -24,7 +24,9 @@ from tdjax.engines.fused.memory import Memory
 from tdjax.engines.fused.operands import Operand, Slot, aligned
 from tdjax.engines.fused.pairing import two_steps
 from tdjax.engines.fused.pipelining import draw_ahead, prefetch_rows
-from tdjax.engines.fused.plan import Plan, plan_for_cpu
+from tdjax.engines.fused.plan import Plan
+from tdjax.engines.fused.planning import plan_for_cpu
+from tdjax.engines.fused.queueing import QueueEmitter
 from tdjax.engines.fused.randomness import partitionable
 from tdjax.engines.fused.schedule import Schedule
 from tdjax.engines.fused.staggering import stagger
@@ -91,6 +93,8 @@ class Source(NamedTuple):
 def _arranged(program: Program, plan: Plan) -> Lowered:
     """The program, with its steps overlapped in whichever way suits them."""
     lowered = plan.lower(program)
+    if plan.seeds > 1:
+        return lowered
     if pair := two_steps(program, plan):
         return dataclasses.replace(lowered, two_steps=pair)
     if plan.forwards:
@@ -123,7 +127,8 @@ def write_kernel(program: Program, plan: Plan, rank: int, target: Target) -> Sou
     with code.when(code.binary("icmp slt", first, tasks), repeat=more):
         last = code.intrinsic("smin", code.binary("add", first, grain), tasks)
         with code.loop(last, first) as number:
-            emit_task(Emitter(memory), lowered, number, lengths)
+            emitter = QueueEmitter(memory, lowered) if plan.seeds > 1 else Emitter(memory)
+            emit_task(emitter, lowered, number, lengths)
     if control:
         code.call("llvm.x86.sse.ldmxcsr", "void", 1, control)
     header = f"void @kernel({', '.join(f'ptr noalias {name}' for name in names)})"
@@ -237,7 +242,7 @@ class CpuKernel:
         shape = chunk.shape
         tasks = self.plan.tasks(shape)
         lengths = np.ascontiguousarray(chunk.lengths, np.int64)
-        steps = tasks * (int(lengths.sum()) + 20)
+        steps = tasks * self.plan.seeds * (int(lengths.sum()) + 20)
         shared = steps >= _MIN_SHARED_STEPS or self.binary.scratch_bytes >= _MIN_SHARED_BYTES
         threads = min(self.threads, tasks) if shared else 1
         header = {

@@ -1,5 +1,6 @@
 """Emitting assignments as vector code: the steps of a task, in place where that is safe."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -21,6 +22,14 @@ from tdjax.engines.fused.schedule import Schedule
 
 class Emitter(Evaluator):
     """Writes the code for one task."""
+
+    def task(self, number: Value) -> contextlib.AbstractContextManager[None]:
+        """The block that carries out a task."""
+        return self.memory.task(number)
+
+    def each_seed(self, starting: bool = False) -> contextlib.AbstractContextManager[None]:
+        """A block that reads the state, or is `starting` it, for each seed taken in turn."""
+        return contextlib.nullcontext()
 
     def advance(self, lowered: Lowered, steps: Value) -> None:
         """Take a number of steps."""
@@ -60,6 +69,7 @@ class Emitter(Evaluator):
         schedule, memory = Schedule(self.plan, assignments), self.memory
         outer = self.packs, memory.homes
         self.packs, memory.homes = lookups.packs(self.plan, schedule.exprs), schedule.homes
+        memory.side_by_side |= products.summed_products(self.plan, schedule.exprs)
         scope = Scope({}, 0 if self.plan.lanes == 1 else None)
         for task in schedule.tasks:
             if isinstance(task, Expr):
@@ -132,17 +142,19 @@ class Emitter(Evaluator):
         if len(group) == 1 and products.multiply(self.memory, group[0], places[0]):
             return
         roots, variables = values_of(group), group[0].elements[0][0]
-        along = runs_along_rows(scope, variables[-1], roots)
+        varies = self.plan.varies(group[0].buffer)
+        across = varies and scope.lane is None and all(place.interleaved for place in places)
+        along = not across and runs_along_rows(scope, variables[-1], roots)
 
         def nest(outer: Scope, rest: Sequence[Expr]) -> None:
             if not rest:
                 self._write(outer, group, places)
                 return
             loop = self._each_vector if along and len(rest) == 1 else self._each_index
-            for inner in loop(outer, rest[0], roots):
+            unroll = [4] if across and len(rest) == 1 else []
+            for inner in loop(outer, rest[0], roots, *unroll):
                 nest(inner, rest[1:])
 
-        varies = self.plan.varies(group[0].buffer)
         for one in self._each_lane(scope, roots, varies) if along else [scope]:
             nest(one, variables)
 

@@ -84,6 +84,16 @@ class Evaluator:
         self.values(scope, ready)
         return ready
 
+    def _across_runs(self, scope: Scope, total: Expr) -> bool:
+        """Whether a reduction reads whole vectors if it keeps a run in each lane."""
+        plan, inside = self.plan, in_loop(scope, total.args)
+        loads = [expr for expr in inside if expr.op == "load" and plan.varies(expr)]
+        if scope.lane is not None or any(plan.varies(i) for load in loads for i in load.args):
+            return False
+        state = [load.param for load in loads if load.param.source is None]
+        staged = all(plan.can_stage(load.param) for load in loads if load.param.source is not None)
+        return staged and any(b.wide for b in state) and all(map(self.memory.interleaves, state))
+
     # Loops. Each is a generator that yields inside the code of its body.
 
     def _each_lane(self, scope: Scope, roots: Sequence[Expr], varies: bool) -> Iterator[Scope]:
@@ -177,7 +187,8 @@ class Evaluator:
 
     def _reduce(self, scope: Scope, expr: Expr) -> Value:
         (body,), var = expr.args, expr.param[1]
-        if scope.span is None and runs_along_rows(scope, var, [body]):
+        along = scope.span is None and not self._across_runs(scope, expr)
+        if along and runs_along_rows(scope, var, [body]):
             return self._along_rows(scope, [expr])[0]
         return self._in_turn([scope], expr)[0]
 
@@ -189,6 +200,8 @@ class Evaluator:
         # Several sums hide the latency of each. Unrolled whole, a mask of indices folds away.
         long = scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1
         ways = 1 if not long else _WAYS if len(scopes) <= 2 else 2
+        if self._across_runs(scope, expr):
+            ways = _WAYS if lanes <= 2 * self.plan.width else 2
         totals = [_Total(self, expr, lanes, ways) for _ in scopes]
         folds = long and (mask := totals[0].mask) and not mask.reads
         unroll = var.param if folds and var.param <= _MAX_UNROLLED_TERMS else ways

@@ -5,6 +5,7 @@ nothing, and equal expressions are one object.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -61,6 +62,11 @@ class Buffer:
     wide: bool
     source: int | np.ndarray | None = None
     fill: "Assignment | None" = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of one run's array, without padding."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 Index = tuple[Expr, ...]

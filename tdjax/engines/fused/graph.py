@@ -167,14 +167,15 @@ class Graph:
             return self._make("reduce", body.dtype, (body,), (name, var))
         terms = [term(self.const(i)) for i in range(size)]
         # Chains fuse into multiply-adds; several of them keep the latency short.
-        ways = max(1, round(math.sqrt(size / 2)))
+        ways = 4 if size >= 8 else 2 if size >= 4 else 1
         combine = functools.partial(self.op, name)
         if name == "add" and size > 1:
             # JAX's sums start from 0, so that they are never -0. With a product, this is free.
             terms[ways] = combine(0, terms[ways])
-        return functools.reduce(
-            combine, (functools.reduce(combine, terms[i::ways]) for i in range(ways))
-        )
+        parts = [functools.reduce(combine, terms[i::ways]) for i in range(ways)]
+        while len(parts) > 1:
+            parts = [*parts[2:], combine(*parts[:2])]
+        return parts[0]
 
     def buffer(self, aval: Any, reads: Iterable[int], source: Any = None) -> Buffer:
         """Memory for an array with the shape and dtype of `aval`."""

@@ -42,19 +42,21 @@ def emit_task(emitter: Emitter, lowered: Lowered, number: Value, lengths: Value)
     def flag(name: str, test: str = "ne") -> Value:
         return code.binary(f"icmp {test}", memory.argument(name), 0)
 
-    with memory.task(number):
-        with code.when(flag("fresh")):
-            emitter.run(lowered.init)
-        with code.when(flag("fresh", "eq")):
-            exchange("carry", lowered.carry, inward=True)
+    with emitter.task(number):
+        with emitter.each_seed(starting=True):
+            with code.when(flag("fresh")):
+                emitter.run(lowered.init)
+            with code.when(flag("fresh", "eq")):
+                exchange("carry", lowered.carry, inward=True)
         with code.loop(memory.argument("segments")) as segment:
             steps = code.load(code.offset(lengths, segment, 8), "i64", fixed=True)
             emitter.advance(lowered, steps)
-            with code.when(code.binary("icmp slt", segment, memory.argument("observed"))):
+            observed = code.binary("icmp slt", segment, memory.argument("observed"))
+            with code.when(observed), emitter.each_seed():
                 emitter.run(lowered.observe)
                 outputs = [assignment.buffer for assignment in lowered.observe]
                 exchange("outputs", outputs, inward=False, position=segment)
-        with code.when(flag("keep")):
+        with code.when(flag("keep")), emitter.each_seed():
             exchange("carry", lowered.carry, inward=False)
 
 

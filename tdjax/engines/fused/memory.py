@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tdjax.engines.fused.code import Code, Value, constant, kind_of
 from tdjax.engines.fused.expressions import Buffer
-from tdjax.engines.fused.operands import Operand, Slot, Table
+from tdjax.engines.fused.operands import Operand, Packed, Slot, Table
 from tdjax.engines.fused.plan import Plan
 
 Lane = int | Value
@@ -66,6 +66,12 @@ class Memory:
         self._prologue: list[str] = []
         self._coordinates = code.allocate(8 * rank * plan.lanes)
 
+    def alongside(self, plan: Plan) -> "Memory":
+        """Stack memory for another layout, in the same kernel."""
+        other = Memory(self.code, plan, self.rank, self.arguments, None)
+        other.operands = self.operands
+        return other
+
     def argument(self, name: str | int, kind: str = "i64") -> Value:
         """One of the kernel's arguments, by its name in `HEADER` or its position after those."""
         position = HEADER.index(name) if isinstance(name, str) else len(HEADER) + name
@@ -80,13 +86,14 @@ class Memory:
             runs = code.binary("mul", runs, self.argument(axis))
         blocks = code.binary("udiv", code.binary("add", runs, plan.lanes - 1), plan.lanes)
         first = code.binary("mul", code.binary("urem", number, blocks), plan.lanes)
-        shared = self._unravel(code.binary("udiv", number, blocks), plan.task_axes)
+        axes = [axis for axis in plan.task_axes if axis != plan.seed_axis]
+        shared = self._unravel(code.binary("udiv", number, blocks), axes)
         with self.each_lane() as lane:
             # Spare lanes repeat the last run, so nothing needs masking.
             run = code.binary("add", first, lane)
             run = code.intrinsic("umin", run, code.binary("sub", runs, 1))
             for axis, index in (shared | self._unravel(run, plan.lane_axes)).items():
-                code.store(index, self._coordinate(lane, axis))
+                code.store(index, self.coordinate(lane, axis))
         start = len(code.lines)
         yield
         code.lines[start:start] = self._prologue
@@ -98,7 +105,9 @@ class Memory:
             flat = self.code.binary("udiv", flat, self.argument(axis))
         return found | dict.fromkeys(axes[:1], flat)
 
-    def _coordinate(self, lane: Lane, axis: int) -> Value:
+    def coordinate(self, lane: Lane, axis: int) -> Value:
+        """The address of a run's position along an axis of the batch."""
+        lane = 0 if axis == self.plan.seed_axis else lane
         return self.code.offset(self.code.offset(self._coordinates, lane, 8 * self.rank), 8 * axis)
 
     def each_lane(self) -> contextlib.AbstractContextManager[Lane]:
@@ -122,12 +131,14 @@ class Memory:
             axes &= frozenset().union(*(self.plan.axes[i] for i in operand.reads))
         pointer = self.argument(row, "ptr")
         for axis in sorted(axes):
-            index = self.code.load(self._coordinate(lane, axis), "i64")
+            index = self.code.load(self.coordinate(lane, axis), "i64")
             pointer = self.code.offset(pointer, index, self.argument(row + 1 + axis))
         return pointer
 
-    def pointers(self, operand: Operand, varies: bool) -> Callable[[Lane], Value]:
+    def pointers(self, operand: Table | Packed, varies: bool) -> Callable[[Lane], Value]:
         """Each lane's address of an input, worked out once a task."""
+        if any(self.plan.seed_axis in self.plan.axes[i] for i in operand.reads):
+            return lambda lane: self.locate(operand, lane)
         if operand not in self._pointers:
             code = self.code
             with self._at_start():
@@ -155,7 +166,8 @@ class Memory:
 
     def interleaves(self, buffer: Buffer) -> bool:
         """Whether the lanes' copies of each element of a state or a temporary are adjacent."""
-        return not buffer.wide or self.homes.get(buffer, buffer) in self.side_by_side
+        chosen = self.homes.get(buffer, buffer) in self.side_by_side
+        return not buffer.wide or chosen or (self.plan.side_by_side and self.plan.varies(buffer))
 
     def staged(self, buffer: Buffer) -> Place:
         """An interleaved copy of an input that differs among the lanes."""
@@ -177,17 +189,21 @@ class Memory:
         size *= lanes
         # What the lanes share is broadcast to them, which is free from memory but not a register.
         broadcast = buffer.fill is not None and lanes < self.plan.lanes
-        if self.scratch is None or (size <= _MAX_STACK_BYTES and not broadcast):
-            pointer = code.allocate(size)
-        else:
-            with self._at_start():
-                pointer = code.offset(self.scratch, self.scratch_bytes)
-            self.scratch_bytes += -(-size // 64) * 64
+        stacked = self.scratch is None or (size <= _MAX_STACK_BYTES and not broadcast)
+        pointer = code.allocate(size) if stacked else self.allocate(size)
         apart = 0 if lanes == 1 else itemsize if interleaved else size // lanes
         strides = c_strides(shape, itemsize * lanes if interleaved else itemsize)
         return Place(
             lambda lane: code.offset(pointer, lane, apart), strides, interleaved, size=size
         )
+
+    def allocate(self, size: int) -> Value:
+        """New bytes of this thread's memory."""
+        assert self.scratch is not None
+        with self._at_start():
+            pointer = self.code.offset(self.scratch, self.scratch_bytes)
+        self.scratch_bytes += -(-size // 64) * 64
+        return pointer
 
     def address(self, place: Place, lane: Lane, index: Sequence[Value]) -> Value:
         """The address of one element in one lane."""
@@ -202,7 +218,7 @@ class Memory:
 
     def host_bytes(self, buffer: Buffer) -> int:
         """The size of one run's array outside the kernel."""
-        return math.prod(buffer.shape) * buffer.dtype.itemsize
+        return buffer.nbytes
 
     def transfer(self, buffer: Buffer, place: Place, lane: Lane, host: Value, inward: bool) -> None:
         """Copy one run's contents of a buffer from, or to, an array in C order at `host`."""

@@ -5,7 +5,6 @@ each step waits for the table that decides its next state, then for that state's
 then updates the weights.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -46,7 +45,7 @@ def draw_ahead(step: list[Assignment]) -> Pipelined:
             return expr.dtype.kind != "f" or len(expr.param.shape) < 2
         return expr.dtype.kind != "f" or expr.op in ("const", "select")
 
-    sampler, early = _closed(step, lambda buffer: buffer.dtype.kind != "f", is_sampling)
+    sampler, early = _closed_scalars(step, lambda buffer: buffer.dtype.kind != "f", is_sampling)
     rest = [assignment for assignment in step if assignment.buffer not in sampler]
     drawn = [
         e for e in outermost(rest, early.__contains__) if e.op != "load" or e.param not in sampler
@@ -65,6 +64,25 @@ def draw_ahead(step: list[Assignment]) -> Pipelined:
     return Pipelined(now, [*ahead, *follow, *updates])
 
 
+def shared_part(
+    step: list[Assignment], varies: Callable[[Expr | Buffer], bool]
+) -> tuple[list[Assignment], list[Assignment], list[Expr]]:
+    """Split off the short state that the lanes share, and that nothing else in the state affects.
+
+    Returns:
+        The assignments to it; the others; and the values that those take from it.
+    """
+    shared, early = _closed(step, lambda b: not (b.wide or varies(b)), lambda e: not varies(e))
+    rest = [assignment for assignment in step if assignment not in shared]
+    # A row of features is cheaper to read where it is used than to gather and hand over.
+    needed, direct = set(walk(values_of(shared))), set()
+    for expr in everything_under(rest):
+        from_row = expr.op == "load" and len(expr.args) > 1
+        if expr in early and expr not in needed and (from_row or not direct.isdisjoint(expr.args)):
+            direct.add(expr)
+    return shared, rest, outermost(rest, (early - direct).__contains__)
+
+
 def prefetch_rows(ahead: Pipelined) -> Pipelined:
     """Fetch into the cache the rows of large tables that the next step's draw has chosen.
 
@@ -77,7 +95,7 @@ def prefetch_rows(ahead: Pipelined) -> Pipelined:
     for table, row in dict.fromkeys((e.param, e.args[0]) for e in rows):
         state = [e for e in walk([row]) if e.op == "load" and e.param.source is None]
         known = state and not row.free and held.issuperset(e.param for e in state)
-        large = math.prod(table.shape) * table.dtype.itemsize >= MIN_PREFETCHED_BYTES
+        large = table.nbytes >= MIN_PREFETCHED_BYTES
         hosts = [n for n, a in enumerate(step) if a.buffer.shape == table.shape[1:]]
         if known and large and hosts and (host := step[hosts[0]]).buffer.wide:
             later = substituted([assign(table, row)], {e: drawn[e.param] for e in state})
@@ -103,7 +121,7 @@ def divide_ahead(step: list[Assignment], count: int) -> Pipelined:
         for assignment in step
         if all(expr.op in ("add", "sub", "const", "load") for expr in walk(values_of([assignment])))
     }
-    clocks, timed = _closed(step, lambda b: b in ticks and b.dtype.kind == "f", lambda _: True)
+    clocks, timed = _closed_scalars(step, lambda b: b in ticks and b.dtype.kind == "f")
     slow = [
         expr
         for expr in outermost([a for a in step if a.buffer not in clocks], timed.__contains__)
@@ -125,30 +143,38 @@ def divide_ahead(step: list[Assignment], count: int) -> Pipelined:
 
 def _closed(
     step: Sequence[Assignment], eligible: Callable[[Buffer], bool], allowed: Callable[[Expr], bool]
-) -> tuple[dict[Buffer, Expr], set[Expr]]:
-    """The most eligible scalars whose next values are allowed expressions of themselves alone.
+) -> tuple[list[Assignment], set[Expr]]:
+    """The most eligible state whose next values are allowed expressions of itself alone.
 
     Returns:
-        Each one's next value; and all the allowed expressions of them, and of the inputs, that
-        change with them.
+        The assignments to it; and all the allowed expressions of it, and of the inputs, that
+        change with it.
     """
-    scalars = {
-        a.buffer: a.elements[0][1] for a in step if not a.buffer.shape and eligible(a.buffer)
-    }
-    exprs = list(everything_under(step))
+    found, exprs = [a for a in step if eligible(a.buffer)], list(everything_under(step))
     while True:
+        buffers = {assignment.buffer for assignment in found}
         inside: set[Expr] = set()
         moving: set[Expr] = set()
         for expr in exprs:
             state = expr.op == "load" and expr.param.source is None
             plain = not expr.free and expr.op not in ("reduce", "across") and allowed(expr)
-            if expr.param in scalars if state else plain and inside.issuperset(expr.args):
+            if (expr.param in buffers if state else plain) and inside.issuperset(expr.args):
                 inside.add(expr)
                 if state or not moving.isdisjoint(expr.args):
                     moving.add(expr)
-        if inside.issuperset(scalars.values()):
-            return scalars, moving
-        scalars = {buffer: value for buffer, value in scalars.items() if value in inside}
+        if inside.issuperset(values_of(found)):
+            return found, moving
+        found = [assignment for assignment in found if inside.issuperset(assignment.exprs)]
+
+
+def _closed_scalars(
+    step: Sequence[Assignment],
+    eligible: Callable[[Buffer], bool],
+    allowed: Callable[[Expr], bool] = lambda _: True,
+) -> tuple[dict[Buffer, Expr], set[Expr]]:
+    """Likewise among the scalars, with each one's next value."""
+    found, moving = _closed(step, lambda buffer: not buffer.shape and eligible(buffer), allowed)
+    return {assignment.buffer: assignment.elements[0][1] for assignment in found}, moving
 
 
 def _loads_of(exprs: Iterable[Expr], values: dict[Buffer, Expr]) -> dict[Expr, Expr]:

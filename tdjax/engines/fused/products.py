@@ -4,17 +4,20 @@ Run by run, each multiply-add loads its own piece of the matrix, which seldom st
 With the vectors transposed, so that a register holds one element of every run, a piece serves all.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tdjax.engines.fused import arithmetic
-from tdjax.engines.fused.code import Value, constant, kind_of, size_of
-from tdjax.engines.fused.expressions import Assignment, Buffer, Expr
+from tdjax.engines.fused.code import Value, constant, kind_of
+from tdjax.engines.fused.expressions import Assignment, Buffer, Expr, walk
 
 if TYPE_CHECKING:
     from tdjax.engines.fused.memory import Memory, Place
+    from tdjax.engines.fused.plan import Plan
 
-# A shorter vector, or fewer runs, do not repay the two transpositions.
-_SHORTEST, _FEWEST_RUNS = 65, 4
+# A shorter vector, or fewer runs, do not repay the transposition.
+_SHORTEST, _FEWEST_RUNS = 17, 4
 
 
 class Product(NamedTuple):
@@ -52,22 +55,39 @@ def _unconverted(index: Expr) -> Expr:
     return index.args[0] if widened else index
 
 
+def summed_products(plan: "Plan", exprs: Sequence[Expr]) -> set[Buffer]:
+    """The products that only sums read, which need not be transposed back."""
+    loads = (expr.param for expr in exprs if expr.op == "load" and expr.param.fill)
+    found = {buffer for buffer in loads if _suited(plan, buffer.fill)}
+    alone: set[Expr] = set()
+    for total in (expr for expr in exprs if found and expr.op == "reduce"):
+        inside = walk(total.args, lambda expr: expr.args if expr.free else ())
+        state = [e for e in inside if e.free and e.op == "load" and e.param.source is None]
+        alone.update(state if all(load.param in found for load in state) else ())
+    return found - {expr.param for expr in exprs if expr.op == "load" and expr not in alone}
+
+
+def _suited(plan: "Plan", fill: Assignment) -> Product | None:
+    product = as_product(fill)
+    if not product or plan.lanes < _FEWEST_RUNS or plan.varies(product.matrix):
+        return None
+    return product if plan.varies(product.vector) and fill.buffer.shape[0] >= plan.width else None
+
+
 def multiply(memory: "Memory", fill: Assignment, target: "Place") -> bool:
     """Fill a temporary in this way if it suits, and say whether it did."""
-    code, plan, product = memory.code, memory.plan, as_product(fill)
-    if not product or plan.lanes < _FEWEST_RUNS or plan.varies(product.matrix):
+    code, plan = memory.code, memory.plan
+    if not (product := _suited(plan, fill)):
         return False
     vector, matrix, triangular = product
     (terms, length), kind = matrix.shape, kind_of(vector.dtype)
-    lanes, width = min(plan.lanes, plan.width), plan.width
-    if not plan.varies(vector) or memory.interleaves(vector) or length < width:
-        return False
+    # Two registers of runs share each load of the matrix, and their sums fill half the registers.
+    lanes, outputs = min(plan.lanes, 2 * plan.width), 8 if plan.permutes else 4
     source, table = memory.place(vector), memory.place(matrix, rows=True)
-    stride = lanes * size_of(kind)
-    columns = memory.reserve(vector, interleaved=False).base(0)
+    factors, sums = _columns(memory, vector, source), _columns(memory, fill.buffer, target)
 
-    def add_term(cells: list[Value], j: Value, first: Value) -> None:
-        factor = code.load(code.offset(columns, j, stride), kind, lanes)
+    def add_term(cells: list[Value], lane: Value, j: Value, first: Value) -> None:
+        factor = code.load(memory.address(factors, lane, [j]), kind, lanes)
         for i, cell in enumerate(cells):
             at = memory.address(table, 0, [j, code.binary("add", first, i)])
             pair = factor, code.load(at, kind, fixed=True)
@@ -76,26 +96,48 @@ def multiply(memory: "Memory", fill: Assignment, target: "Place") -> bool:
                 arithmetic.apply(code, "fma", vector.dtype, vector.dtype, before, *pair), cell
             )
 
-    def block(runs: list[Value], first: Value, diagonal: int) -> None:
-        """Compute one register of each run's result. `diagonal` terms reach only a part of it."""
-        cells = [code.variable(constant(0, kind, lanes)) for _ in range(width)]
+    def block(lane: Value, first: Value, count: int, diagonal: int) -> None:
+        """Compute `count` elements of each run's result. `diagonal` terms reach only some."""
+        cells = [code.variable(constant(0, kind, lanes)) for _ in range(count)]
         for j in range(diagonal):
-            add_term(cells[: j + 1], code.binary("add", first, j), first)
+            add_term(cells[: j + 1], lane, code.binary("add", first, j), first)
         with code.loop(terms, code.binary("add", first, diagonal) if triangular else 0) as j:
-            add_term(cells, j, first)
-        rows = code.transpose([code.load(cell, kind, lanes) for cell in cells])
-        for run, row in zip(runs, rows, strict=True):
-            code.store(row, memory.address(target, run, [first]))
+            add_term(cells, lane, j, first)
+        for i, cell in enumerate(cells):
+            place = memory.address(sums, lane, [code.binary("add", first, i)])
+            code.store(code.load(cell, kind, lanes), place)
 
+    _transpose(memory, vector, source, factors, inward=True)
     with code.loop(plan.lanes, step=lanes) as lane:
-        runs = [code.binary("add", lane, number) for number in range(lanes)]
-        with code.loop(terms, step=width) as first:
-            rows = [code.load(memory.address(source, run, [first]), kind, width) for run in runs]
-            for j, column in enumerate(code.transpose(rows)):
-                code.store(column, code.offset(columns, code.binary("add", first, j), stride))
-        whole = min(length, terms - terms % width) if triangular else length
-        with code.loop(whole, step=width) as first:
-            block(runs, first, width * triangular)
-        for start in range(-(-whole // width) * width, length, width):
-            block(runs, constant(start), max(terms - start, 0))
+        whole = (min(length, terms) if triangular else length) // outputs * outputs
+        with code.loop(whole, step=outputs) as first:
+            block(lane, first, outputs, outputs * triangular)
+        for start in range(whole, length, outputs):
+            diagonal = min(max(terms - start, 0), outputs) * triangular
+            block(lane, constant(start), min(outputs, length - start), diagonal)
+    _transpose(memory, fill.buffer, target, sums, inward=False)
     return True
+
+
+def _columns(memory: "Memory", vector: Buffer, place: "Place") -> "Place":
+    """Memory in which the runs' copies of each element of a vector are adjacent."""
+    padded = dataclasses.replace(vector, shape=memory.plan.padded(vector.shape))
+    return place if place.interleaved else memory.reserve(padded, interleaved=True)
+
+
+def _transpose(
+    memory: "Memory", vector: Buffer, rows: "Place", columns: "Place", inward: bool
+) -> None:
+    if rows is columns:
+        return
+    code, plan, kind = memory.code, memory.plan, kind_of(vector.dtype)
+    lanes, width = min(plan.lanes, plan.width), plan.width
+    with code.loop(plan.lanes, step=lanes) as lane, code.loop(vector.shape[0], step=width) as first:
+        runs = [memory.address(rows, code.binary("add", lane, n), [first]) for n in range(lanes)]
+        places = [
+            memory.address(columns, lane, [code.binary("add", first, n)]) for n in range(width)
+        ]
+        sources, length, targets = (runs, width, places) if inward else (places, lanes, runs)
+        parts = code.transpose([code.load(source, kind, length) for source in sources])
+        for part, target in zip(parts, targets, strict=True):
+            code.store(part, target)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tdjax.engines.fused.lowering import split_unread
-from tdjax.engines.fused.plan import plan_for_cpu
+from tdjax.engines.fused.planning import plan_for_cpu
 from tdjax.engines.fused.schedule import Schedule
 from tdjax.engines.runner import swept_axes
 from tests.engines.fused.cases import assert_same, program_of, reference, run_kernel

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tdjax.engines.fused.expressions import Assignment, Buffer, Unsupported
+from tdjax.engines.fused.expressions import Assignment, Unsupported
 from tdjax.engines.fused.gpu import layouts
 from tdjax.engines.fused.gpu.layouts import WARP
 from tdjax.engines.fused.gpu.spreading import Deal, Shared, Spreader
@@ -109,16 +109,11 @@ def _require_room(size: int, what: str) -> None:
 
 
 def _require_room_to_observe(observe: Sequence[Assignment]) -> None:
-    _require_room(sum(bytes_of(assignment.buffer) for assignment in observe), "one run's record")
+    _require_room(sum(assignment.buffer.nbytes for assignment in observe), "one run's record")
     _require_room(_temporary_bytes(observe), "a record's scratch memory")
-
-
-def bytes_of(buffer: Buffer) -> int:
-    """The size of a buffer in one thread."""
-    return math.prod(buffer.shape) * buffer.dtype.itemsize
 
 
 def _temporary_bytes(assignments: Sequence[Assignment]) -> int:
     schedule = Schedule(PLAN, assignments)
     buffers = {schedule.home(e.param) for e in schedule.exprs if e.op == "load"}
-    return sum(bytes_of(b) for b in buffers if b.fill and not isinstance(b, Shared))
+    return sum(b.nbytes for b in buffers if b.fill and not isinstance(b, Shared))

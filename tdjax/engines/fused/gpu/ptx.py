@@ -16,7 +16,7 @@ from tdjax.engines.fused.expressions import (
     values_of,
 )
 from tdjax.engines.fused.forwarding import forward_loads
-from tdjax.engines.fused.gpu.fitting import PLAN, Thread, bytes_of, one_lane, whole_run
+from tdjax.engines.fused.gpu.fitting import PLAN, Thread, one_lane, whole_run
 from tdjax.engines.fused.gpu.layouts import Layout
 from tdjax.engines.fused.gpu.thread_emitter import Steps, ThreadEmitter
 from tdjax.engines.fused.gpu.thread_memory import Seat, ThreadMemory, in_global_memory
@@ -109,7 +109,7 @@ def _make(
 
 def _pipeline(lowered: Lowered, pipelined: bool) -> tuple[Lowered, Steps]:
     """Arrange the step for speed. Every value is computed by the same operations as before."""
-    state = sum(bytes_of(buffer) for buffer in lowered.carry if not buffer.wide)
+    state = sum(buffer.nbytes for buffer in lowered.carry if not buffer.wide)
     lowered = forward_loads(lowered, _REGISTER_BYTES - state, partly=True)
     primes, step, count = [lowered.prime], _shallow_first(lowered.step), 0
     if pipelined:
@@ -167,7 +167,7 @@ def _write(thread: Thread, layout: Layout, plan: Plan, rank: int, by_value: list
         raise Unsupported(f"it has {len(memory.operands)} arrays, too many for a GPU's kernel")
     code.declarations.add("@shared = external addrspace(3) global [0 x i8], align 16")
     header = f"ptx_kernel void @{ENTRY}({', '.join(f'i64 %{n}' for n in names)})"
-    held = sum(bytes_of(assignment.buffer) for assignment in lowered.step)
+    held = sum(assignment.buffer.nbytes for assignment in lowered.step)
     light = held <= (_HALF_OF_THE_REGISTERS if lanes == 1 else _HALF_OF_A_LANES)
     if held > _CROWDED_BYTES:
         code.declarations.add(r'module asm ".pragma \22nounroll\22;"')
