@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol
 
 import jax
 import numpy as np
@@ -18,8 +18,6 @@ from tdjax.mdp.problem import Problem
 if TYPE_CHECKING:
     import xarray as xr
 
-P = ParamSpec("P")
-R = TypeVar("R", covariant=True)
 
 RESERVED = ("seed", "step", "feature", "state", "learner")
 
@@ -177,7 +175,7 @@ def require_concrete(**arguments: object) -> None:
             )
 
 
-class Prediction(Protocol[P, R]):
+class Prediction[**P, R](Protocol):
     """A function of a problem and a learner that also takes a sweep and a dict of them."""
 
     def __call__(
@@ -189,7 +187,7 @@ class Prediction(Protocol[P, R]):
     ) -> R: ...
 
 
-def prediction(function: Callable[Concatenate[Problem, Any, P], R]) -> Prediction[P, R]:
+def prediction[**P, R](function: Callable[Concatenate[Problem, Any, P], R]) -> Prediction[P, R]:
     """Let a function of (problem, learner, ...) take a sweep of problems and a dict of learners."""
 
     @functools.wraps(function)

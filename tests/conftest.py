@@ -9,8 +9,6 @@ os.environ["TDJAX_CACHE_DIR"] = ""
 # The tests spend their time in tracing and compiling small programs. Tracing makes many objects,
 # and XLA's older code generator, where it still exists, compiles in two thirds of the time.
 gc.set_threshold(50_000, 20, 100)
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

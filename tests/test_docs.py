@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it names everything public."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     with jax.numpy_rank_promotion("allow"):  # JAX's default, which the other tests tighten.
         for code in examples(page):
+            if not importlib.util.find_spec("gymnax"):
+                code = re.sub(r"(?ms)^\w+ = environments\.from_gymnax\(.*?^\)", "", code)
             exec(compile(code, page.name, "exec"), namespace)
     plt.close("all")
 

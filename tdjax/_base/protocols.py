@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jaxtyping import Array, Float
 
 from tdjax._base.transition import Transition
 
-State = TypeVar("State")
 
-
-class Learner(Protocol[State]):
+class Learner[State](Protocol):
     """Anything with these two pure methods, whose state has `weights`, is a learner.
 
     A learner that draws random numbers declares `init(self, weights, key)`. Each seed then gives
@@ -62,6 +60,6 @@ def takes_key(learner: Learner) -> bool:
     return getattr(learner, "takes_key", "key" in inspect.signature(learner.init).parameters)
 
 
-def init_state(learner: Learner[State], weights: Any, key: Array | None) -> State:
+def init_state[State](learner: Learner[State], weights: Any, key: Array | None) -> State:
     """A learner's first state. It is given `key` only if it asks for one."""
     return learner.init(weights, key=key) if takes_key(learner) else learner.init(weights)

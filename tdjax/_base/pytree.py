@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from tdjax._base.sweep import Sweep
-
-Tree = TypeVar("Tree")
 
 _DATA = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct, Sweep, int, float)
 
@@ -113,6 +111,6 @@ def lookup(table: Any, index: Any, dtype: Any = None) -> Array:
     return lax.dynamic_index_in_dim(table, jnp.asarray(index).astype(jnp.uint32), keepdims=False)
 
 
-def choose(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+def choose[Tree](condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """One of two pytrees of the same shapes."""
     return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)

@@ -1,6 +1,6 @@
 """Checks a prediction against a simulation, by z-scores."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ _HIDDEN_SKEWNESS = 3
 # Products of normal weights have up to this skewness, which the implied variance allows for.
 _NORMAL_SKEWNESS = 8**0.5
 
-Power: TypeAlias = "int | xr.DataArray"
+type Power = int | xr.DataArray
 
 
 def compare(runs: "xr.Dataset", prediction: "xr.Dataset | xr.DataArray") -> "xr.Dataset":

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
 from tdjax.engines.runner import Chunk, Runner
 
-Device: TypeAlias = Any
+type Device = Any
 """A `jax.Device`, which type checkers do not take for a class."""
 
 

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T")
 
 _FACTORISATIONS = ("svd", "eigh", "eig", "schur", "lu", "qr", "geqrf", "cholesky")
 # A guess at the turns of a loop whose length is not known.
@@ -34,7 +32,7 @@ def largest_factor(closed: Any) -> int:
     return max((atom.aval.size for e in products for atom in e.invars), default=0)
 
 
-def propagate(closed: Any, marks: Sequence[frozenset[T]]) -> list[frozenset[T]]:
+def propagate[T](closed: Any, marks: Sequence[frozenset[T]]) -> list[frozenset[T]]:
     """Given marks on the arguments, the marks of all those that can affect each result."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = {id(var): mark for var, mark in zip(jaxpr.invars, marks, strict=True)}

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 
 def _mesh_of(avals: Sequence[Any]) -> AbstractMesh:
@@ -16,7 +14,7 @@ def _mesh_of(avals: Sequence[Any]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def without_explicit_axes(function: Callable[..., T], *arrays: Array) -> T:
+def without_explicit_axes[T](function: Callable[..., T], *arrays: Array) -> T:
     """Call a function with the sharding of its insides left to XLA.
 
     Under explicit sharding, JAX refuses to look up a shared table at each run's own index.
@@ -31,7 +29,7 @@ def without_explicit_axes(function: Callable[..., T], *arrays: Array) -> T:
         return automatic(*arrays)
 
 
-def over_devices(
+def over_devices[T](
     compile_for: Callable[[Sequence[Any]], Callable[..., T]],
     avals: Sequence[Any],
     mapped: Sequence[Sequence[bool]],

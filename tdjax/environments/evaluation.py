@@ -49,7 +49,7 @@ class Evaluation:
     @property
     def shares(self) -> np.ndarray:
         """The weighting, scaled to sum to 1."""
-        return self.weighting / np.sum(self.weighting)
+        return self.weighting / np.asarray(self.weighting).sum()
 
     @property
     def noise(self) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,6 @@ from tdjax.mdp.problem import Problem
 _NEGLIGIBLE = 1e-6
 _LONGEST_ROLLOUT = 20_000
 _STEPS_AT_ONCE = 125
-
-T = TypeVar("T")
 
 
 class _Rollout(NamedTuple):
@@ -98,7 +96,7 @@ def _estimates(fingerprint: str) -> list[Evaluation]:
     return []
 
 
-def _repeat(step: Callable[[T], T], carry: T, steps: int) -> T:
+def _repeat[T](step: Callable[[T], T], carry: T, steps: int) -> T:
     """Apply a function many times. Under `vmap`, this is one call of the fused kernel."""
     arrays, skeleton = flatten(carry)
     types = list(map(jax.typeof, arrays))

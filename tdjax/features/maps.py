@@ -1,7 +1,7 @@
 """Features of continuous observations, for a matrix or for a caller's own JAX code."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,9 +68,6 @@ class FeatureMap(Pytree):
         rows = max(2**20 // (self.size * self.dimensions), 1)
         blocks = np.split(points, range(rows, len(points), rows))
         return np.concatenate([self._evaluate(np, block) for block in blocks])
-
-
-Map = TypeVar("Map", bound=FeatureMap)
 
 
 class _OnBox(FeatureMap):
@@ -271,7 +268,7 @@ def _box(low: ArrayLike, high: ArrayLike, **others: Any) -> list[Any]:
     return [low, high, *rest]
 
 
-def _sized(features: Map, culprit: str) -> Map:
+def _sized[Map: FeatureMap](features: Map, culprit: str) -> Map:
     if features.size > MAX_FEATURES:
         raise ValueError(
             f"In {features.dimensions} dimensions this makes more than {MAX_FEATURES:,} features, "

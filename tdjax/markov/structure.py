@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,14 +14,12 @@ from tdjax.markov.elimination import Elimination, without_diagonal
 from tdjax.markov.resolvent import DIRECT_STATES, matrix_of
 from tdjax.markov.sparse_solver import Inaccurate, SparseSolver, reach
 
-T = TypeVar("T")
-
 _GTH_BLOCK = 48
 # Sparse elimination stops here, where the dense one is as quick.
 _GTH_CORE = 300
 
 
-def once_per_chain(function: Callable[[Chain], T]) -> Callable[[Chain], T]:
+def once_per_chain[T](function: Callable[[Chain], T]) -> Callable[[Chain], T]:
     """Remember a function's result for as long as the chain lives."""
     results = weakref.WeakKeyDictionary[Chain, T]()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -32,8 +32,6 @@ from tdjax.mdp.fields import CHAIN_FIELDS, Source
 from tdjax.mdp.from_gymnasium import gymnasium_fields
 from tdjax.mdp.sampling import Env, Tables, build_tables
 from tdjax.mdp.sparse_rows import SparseRows, few_are_active, most_active
-
-T = TypeVar("T")
 
 _FEATURE_FIELDS = ("features", "initial_weights", "rank")
 
@@ -287,7 +285,7 @@ class Problem:
         parts = (self.source.chain, self.features, self.initial_weights, self.rank)
         return sweeps_in(parts)
 
-    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Remember something that depends on this problem alone."""
         if key not in self._cache:
             self._cache[key] = compute()

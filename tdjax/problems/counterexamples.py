@@ -92,12 +92,12 @@ def kolter(p: float = 0.7, *, epsilon: float = 0.001, discount: Number = 0.99) -
     the defaults for the rest, TD(0)'s error has a pole near p = 0.711 and it is unstable above it.
     """
     p = open_probability(p, "p")
-    discount = checks.reals(discount, "discount", low=0, high=1)
+    gamma = checks.reals(discount, "discount", low=0, high=1)
     values = np.array([1, 1.05])
     return Problem.from_arrays(
         np.tile(np.eye(2), (2, 1, 1)),
-        values - discount * values.mean(),
-        discount=discount,
+        values - gamma * values.mean(),
+        discount=gamma,
         features=[[1], [1.05 + checks.reals(epsilon, "epsilon")]],
         behavior=[[p, 1 - p]] * 2,
     )

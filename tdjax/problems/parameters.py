@@ -3,17 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from tdjax._base import checks
 from tdjax._base.sweep import Sweep, grid_of, named, objects, select
 from tdjax.mdp.joining import as_problem
 from tdjax.mdp.problem import Problem
 
-Builder = TypeVar("Builder", bound=Callable[..., Problem])
 
-
-def sweepable(*names: str) -> Callable[[Builder], Builder]:
+def sweepable[Builder: Callable[..., Problem]](*names: str) -> Callable[[Builder], Builder]:
     """Let some parameters be sweeps, by building the problem for each setting and joining them.
 
     A parameter that goes straight into a field needs no listing: the field takes a sweep itself.

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from tdjax._base import checks
 if TYPE_CHECKING:
     from scipy import sparse
 
-FilePath: TypeAlias = str | os.PathLike[str]
-Matrix: TypeAlias = "np.ndarray | sparse.csr_array"
+type FilePath = str | os.PathLike[str]
+type Matrix = np.ndarray | sparse.csr_array
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")

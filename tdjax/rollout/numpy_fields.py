@@ -5,7 +5,7 @@ which refuse a tracer as an index.
 """
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ import numpy as np
 from tdjax._base.checks import is_traced
 from tdjax._base.pytree import as_array
 from tdjax.learners.wrappers import Wrapper
-
-T = TypeVar("T")
 
 
 class _Indexable(np.ndarray):
@@ -24,7 +22,7 @@ class _Indexable(np.ndarray):
         return np.asarray(self)[index]
 
 
-def as_constants(tree: T, real: np.dtype) -> T:
+def as_constants[T](tree: T, real: np.dtype) -> T:
     """A pytree whose NumPy arrays can stay NumPy's in a trace, for code that needs their values."""
 
     def constant(leaf: Any) -> Any:
@@ -36,7 +34,7 @@ def as_constants(tree: T, real: np.dtype) -> T:
     return jax.tree.map(constant, tree)
 
 
-def indexable(value: T) -> T:
+def indexable[T](value: T) -> T:
     """A learner or environment; if it is a plain object, a copy whose arrays take tracers."""
     if isinstance(value, Wrapper):
         inner = indexable(value.learner)

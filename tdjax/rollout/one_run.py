@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +26,11 @@ from tdjax.rollout.learners import is_own
 from tdjax.rollout.numpy_fields import as_constants
 from tdjax.rollout.step import Data, Learning, prepared
 
-State = TypeVar("State")
-
 Engine = Literal["auto", "fused", "xla"]
 
 
 @overload
-def run(
+def run[State](
     problem: Environment,
     learner: Learner[State],
     key: Array,
@@ -45,7 +43,7 @@ def run(
 
 
 @overload
-def run(
+def run[State](
     problem: Environment,
     learner: Learner[State],
     key: Array,
@@ -57,7 +55,7 @@ def run(
 ) -> tuple[State, dict[str, Array]]: ...
 
 
-def run(
+def run[State](
     problem: Environment,
     learner: Learner[State],
     key: Array,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -10,10 +10,10 @@ from scipy import special
 
 from tdjax._base import checks
 
-Dims: TypeAlias = str | Sequence[Hashable] | None
+type Dims = str | Sequence[Hashable] | None
 """The name of a dimension, or of several."""
 
-Statistic: TypeAlias = Literal["median", "mean"]
+type Statistic = Literal["median", "mean"]
 STATISTICS = ("median", "mean")
 SAMPLED = ("matrix", "seed")
 """The dimensions that are taken to be random draws, where a function pools them by default."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,6 @@ from tdjax.statistics import samples
 from tdjax.statistics.intervals import quantiles
 from tdjax.statistics.means import mean
 from tdjax.statistics.samples import Dims
-
-Runs = TypeVar("Runs", xr.Dataset, xr.DataArray)
 
 _SCHEDULE_SETTINGS = ("scale", "offset", "exponent")
 
@@ -104,7 +102,7 @@ def best_setting(
     return measured.drop_vars(leftover)
 
 
-def select(runs: Runs, settings: Mapping[Any, Any]) -> Runs:
+def select[Runs: (xr.Dataset, xr.DataArray)](runs: Runs, settings: Mapping[Any, Any]) -> Runs:
     """The part of a result, or of a prediction, at each learner's chosen setting.
 
     These runs include those that made the choice. For figures to publish, `tdjax.rerun` the
@@ -211,7 +209,9 @@ def _agree(first: xr.Variable, second: xr.Variable) -> xr.Variable:
     return (first == second) | first.isnull() | second.isnull()
 
 
-def _at(runs: Runs, labels: Mapping[Hashable, xr.Variable], what: str) -> Runs:
+def _at[Runs: (xr.Dataset, xr.DataArray)](
+    runs: Runs, labels: Mapping[Hashable, xr.Variable], what: str
+) -> Runs:
     """Select by label along the dimensions that `runs` has, and check those that it has pinned."""
     positions = {}
     for dim, wanted in labels.items():

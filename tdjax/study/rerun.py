@@ -1,7 +1,7 @@
 """From results back to their study: its problem and learners, running it again, joining parts."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,8 +23,8 @@ from tdjax.study.storage.serialize import Description, decode, decode_problem, u
 if TYPE_CHECKING:
     import xarray as xr
 
-Result: TypeAlias = "xr.Dataset | netcdf.FilePath"
-Learners: TypeAlias = Learner | Mapping[Any, Learner]
+type Result = xr.Dataset | netcdf.FilePath
+type Learners = Learner | Mapping[Any, Learner]
 
 
 def restore(

@@ -1,4 +1,3 @@
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +6,8 @@ import pytest
 import tdjax
 from tdjax import Sweep, environments
 from tests import chains
+
+gymnax = pytest.importorskip("gymnax")
 
 
 def lean(seen):

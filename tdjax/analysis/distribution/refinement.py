@@ -1,7 +1,6 @@
 """Results for traces with infinitely many values, from finer and finer chains of rounded ones."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from tdjax.analysis.distribution.quantised_chain import quantise
 from tdjax.analysis.system.systems import System
 from tdjax.markov.resolvent import DIRECT_STATES
 from tdjax.markov.sums import require_at_most
-
-Result = TypeVar("Result")
 
 MAX_ROUNDED = 3_000_000
 """The problem's outcomes × rank², which is the cost of one step of its moments."""
@@ -30,7 +27,7 @@ _LEAST_POINTS = 64
 _TOLERANCE = 1e-5
 
 
-def refine(
+def refine[Result](
     system: System,
     compute: Callable[[Lift], Result],
     change: Callable[[Result, Result], np.ndarray],

@@ -3,14 +3,12 @@
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tdjax.analysis.distribution.cadence import cadence_of
 from tdjax.analysis.system.systems import System
 from tdjax.markov import structure
 from tdjax.markov.chain import Chain
-
-Result = TypeVar("Result")
 
 _KEPT = 32
 
@@ -20,7 +18,9 @@ def _kept_for(chain: Chain) -> dict[bytes, Any]:
     return {}
 
 
-def reused(system: System, inputs: tuple[object, ...], compute: Callable[[], Result]) -> Result:
+def reused[Result](
+    system: System, inputs: tuple[object, ...], compute: Callable[[], Result]
+) -> Result:
     """Call `compute`, unless it was lately called for the same system and `inputs`.
 
     Systems are the same if their chain, features, traces and cadence are. `inputs` must name the

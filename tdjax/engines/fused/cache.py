@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import llvmlite
@@ -22,8 +22,6 @@ import platformdirs
 from tdjax._base import threefry
 from tdjax.engines.digest import digest
 from tdjax.engines.fused.randomness import partitionable
-
-T = TypeVar("T")
 
 MAX_BYTES = 2**28
 """Past this size, the entries that were used longest ago are deleted."""
@@ -45,7 +43,7 @@ def folder() -> Path | None:
     return Path(chosen).expanduser() if chosen else None
 
 
-def cached(key: Any, make: Callable[[], T]) -> T:
+def cached[T](key: Any, make: Callable[[], T]) -> T:
     """What `make` returns, read from disk if an earlier call had the same `key`.
 
     Args:

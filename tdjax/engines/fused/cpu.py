@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -32,8 +32,6 @@ from tdjax.engines.fused.schedule import Schedule
 from tdjax.engines.fused.staggering import stagger
 from tdjax.engines.program import Program
 from tdjax.engines.runner import Chunk, Runner, swept_axes
-
-T = TypeVar("T")
 
 # MXCSR's flush-to-zero and denormals-are-zero bits.
 _FLUSH_DENORMALS = 0x8040
@@ -197,7 +195,7 @@ def _build(program: Program, plan: Plan, rank: int, target: Target) -> Binary:
     return Binary(_object_code(text, target), operands, scratch_bytes, unobservable)
 
 
-def _once(make: Callable[..., T], program: Program, *options: Any) -> T:
+def _once[T](make: Callable[..., T], program: Program, *options: Any) -> T:
     """`make(program, *options)`, from memory or from disk if it has been made before."""
     key = (make.__name__, partitionable(), *options)
     if key not in program.compiled:

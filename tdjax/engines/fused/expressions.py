@@ -9,14 +9,12 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 INDEX, BOOL = np.dtype(np.int32), np.dtype(bool)
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-Node = TypeVar("Node")
 
 
 class Unsupported(Exception):
@@ -155,7 +153,7 @@ def require_supported(assignments: Iterable[Assignment]) -> None:
             raise Unsupported(expr.param)
 
 
-def walk(
+def walk[Node](
     roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = operator.attrgetter("args")
 ) -> Iterator[Node]:
     """Each expression under `roots` once, after its children."""

@@ -61,7 +61,7 @@ def test_a_checkpoint_resumes_and_has_one_user(path, work, no_locks):
     assert_same(resumed, run())
 
 
-# SQLite asks the C library for its locks, out of reach of any patch in Python.
+# SQLite asks the C library for its locks, by either of two names, out of reach of Python.
 NO_LOCKS = """
 #include <errno.h>
 #include <fcntl.h>
@@ -74,6 +74,7 @@ int refusing(int file, int command, long argument) {
     errno = ENOLCK;
     return -1;
 }
+int also(int, int, long) __asm__("fcntl") __attribute__((alias("fcntl64")));
 """
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,6 @@ import numpy as np
 
 from tdjax.engines.fused.expressions import Buffer
 from tdjax.engines.fused.operands import Packed, Table
-
-Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Striped(Table):
         stripes = -(-self.buffer.shape[self.last] // self.length)
         return Table(self.buffer, self.last, stripes * self.length)
 
-    def cut(self, rows: Array, rank: int) -> Array:
+    def cut[Array: (np.ndarray, jax.Array)](self, rows: Array, rank: int) -> Array:
         stripes = rows.shape[-1] // self.length
         return rows.reshape(*rows.shape[:rank], -1, stripes, self.length).swapaxes(-3, -2)
 
