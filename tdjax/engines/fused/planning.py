@@ -37,6 +37,8 @@ _MAX_SOLVED_ENTRIES, _STEPS_IN_A_SOLVE = 100, 100
 _SPARE_REGISTERS = 4
 _MAX_LANE_READS = 512
 _OUTER_CACHE_BYTES = 2**22
+# With more registers of runs side by side, the partial sums of a dot product would spill.
+_MAX_SIDE_BY_SIDE = 4
 
 # A task that takes seeds in turn copies each one's state in and out, and queues each drawn value.
 _SEEDS_IN_TURN, _MAX_PARKED_BYTES, _MAX_QUEUES = (4, 8, 16), 2**14, 32
@@ -137,7 +139,8 @@ def _variants(plan: Plan, work: Work, seed_axis: int | None) -> Iterator[Plan]:
         return
     layouts = [plan]
     vectors = {len(b.shape) for b in work.carry if b.wide and plan.varies(b)} == {1}
-    if vectors and plan.lanes >= plan.width and not any(map(plan.varies, work.rows)):
+    fills = plan.width <= plan.lanes <= _MAX_SIDE_BY_SIDE * plan.width
+    if vectors and fills and not any(map(plan.varies, work.rows)):
         layouts.append(plan._replace(side_by_side=True))
         yield layouts[-1]
     if state_bytes(plan, work.carry) <= _MAX_PARKED_BYTES:
@@ -198,6 +201,8 @@ def _fitting_lanes(plan: Plan, program: Program) -> int:
     size = sum(buffer.nbytes for buffer in state)
     while (registers := plan.lanes // plan.width) > 1:
         spills = sweeps and live * registers > REGISTERS - _SPARE_REGISTERS
+        # Without AVX-512's many registers the state spills anyway, and more runs hide the wait.
+        spills &= plan.permutes or registers > 4
         hides_sampling = plan.seeds > 1 or len(own) * registers >= len(exprs) - len(own)
         most = _MAX_LANE_READS // (2 if size * plan.lanes > _OUTER_CACHE_BYTES else 1)
         if not (spills and hides_sampling) and reads * plan.lanes <= most:
