@@ -1,6 +1,5 @@
 """The manual's examples run, its links lead somewhere, and it names everything public."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -20,6 +19,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
@@ -27,8 +27,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     with jax.numpy_rank_promotion("allow"):  # JAX's default, which the other tests tighten.
         for code in examples(page):
-            if not importlib.util.find_spec("gymnax"):
-                code = re.sub(r"(?ms)^\w+ = environments\.from_gymnax\(.*?^\)", "", code)
             exec(compile(code, page.name, "exec"), namespace)
     plt.close("all")
 

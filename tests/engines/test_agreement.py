@@ -260,6 +260,7 @@ def test_a_schedule_that_cannot_be_traced_is_explained():
 
 
 @pytest.mark.parametrize("seeds, dtype", [(1, "float64"), (9, "float64"), (3, "float32")])
+@pytest.mark.slow
 def test_steps_taken_in_pairs_give_the_bits_of_single_ones(seeds, dtype):
     problem, learner = random_problem(30, 19), tdjax.ELSTD(trace_decay=Sweep([0.3, 0.8]))
     options = {"seeds": seeds, "steps": 41, "record": ["C", "b"], "dtype": dtype}

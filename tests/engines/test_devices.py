@@ -34,6 +34,7 @@ np.testing.assert_allclose(case(engine="fused").weights, one.weights, rtol=1e-11
 """
 
 
+@pytest.mark.slow
 def test_two_cpu_devices_give_what_one_does():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-W", "error", "-c", ON_TWO_DEVICES]

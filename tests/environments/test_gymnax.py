@@ -8,6 +8,7 @@ from tdjax import Sweep, environments
 from tests import chains
 
 gymnax = pytest.importorskip("gymnax")
+pytestmark = pytest.mark.slow
 
 
 def lean(seen):

@@ -35,6 +35,7 @@ def test_mountain_car_steps_as_the_textbook_says(x64):
     np.testing.assert_allclose(shares, [0.8, 0.1], atol=4 * 0.4 / np.sqrt(len(pumps)))
 
 
+@pytest.mark.slow
 def test_mountain_car_values_count_the_targets_steps_to_the_goal():
     known = environments.mountain_car(lambda seen: seen, exploration=0.5).evaluation
     for (position, velocity), value in zip(known.features[:50], known.values, strict=False):
@@ -46,6 +47,7 @@ def test_mountain_car_values_count_the_targets_steps_to_the_goal():
 
 
 @pytest.mark.parametrize("trace_decay", [0.0, 0.9])
+@pytest.mark.slow
 def test_sparse_tiles_learn_what_dense_ones_do_on_both_engines(trace_decay):
     coding = features.tile_coding(4, 4, [-1.2, -0.07], [0.5, 0.07])
     options = {"seeds": 3, "steps": 400, "at": [400], "record": "weights"}
@@ -57,6 +59,7 @@ def test_sparse_tiles_learn_what_dense_ones_do_on_both_engines(trace_decay):
     assert expected.min() < -0.01
 
 
+@pytest.mark.slow
 def test_td_learns_mountain_car_and_its_error_is_taken_on_the_evaluation_states():
     car = environments.mountain_car()
     known, record = car.evaluation, ["value_error", "weights"]
@@ -67,6 +70,7 @@ def test_td_learns_mountain_car_and_its_error_is_taken_on_the_evaluation_states(
     assert runs.value_error[:, -1].max() < runs.value_error[0, 0] / 5
 
 
+@pytest.mark.slow
 def test_cart_pole_values_agree_with_rollouts():
     pole = environments.cart_pole(discount=0.9)
     exact, rolled = pole.evaluation, environments.estimate_values(pole, states=20, rollouts=200)

@@ -26,6 +26,7 @@ class Coin(NamedTuple):
 
 
 @pytest.mark.parametrize("hold", [jnp.asarray, jax.random.key_data])
+@pytest.mark.slow
 def test_importance_sampled_values_are_unbiased_with_an_honest_standard_error(hold):
     known = environments.estimate_values(Coin(hold), states=200, rollouts=95, warm_up=1)
     assert known.values.mean() == pytest.approx(1.5, abs=4 * known.noise / np.sqrt(200))
@@ -50,6 +51,7 @@ def test_errors_need_an_evaluation_or_a_model():
         environments.Evaluation([[1], [1]], [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_an_estimate_is_kept_until_anything_that_a_step_reads_changes():
     pay = [1.0]
 

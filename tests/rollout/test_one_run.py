@@ -27,6 +27,7 @@ def test_vmap_over_seeds_and_step_sizes(name, x64):
 
 
 @pytest.mark.parametrize("name", ["ABTD above half", "Constrained", "LSTD"])
+@pytest.mark.slow
 def test_gradients_match_finite_differences_of_the_numpy_loop(name, x64):
     """Along a path of features of rank 3 in 4, where a plain SVD has no derivative."""
     example, steps = EXAMPLES[name], drawn_steps(PROBLEM, 0, 30)

@@ -76,6 +76,7 @@ def outcome(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SHORT)
+@pytest.mark.slow
 def test_each_takes_a_share_and_gets_the_whole(outcome, work, name):
     results = [tdjax.load(outcome[0] / f"{name}{rank}.nc") for rank in range(2)]
     expected = run(**SHORT[name])
@@ -86,11 +87,13 @@ def test_each_takes_a_share_and_gets_the_whole(outcome, work, name):
 
 
 @pytest.mark.parametrize("rank", range(2))
+@pytest.mark.slow
 def test_streams_checkpoints_and_separate_studies(outcome, rank):
     for name, seeds in [("stream", 16), ("extended", 20), ("apart", 16 + rank)]:
         assert_same(tdjax.load(outcome[0] / f"{name}{rank}.nc"), run(seeds=seeds))
 
 
+@pytest.mark.slow
 def test_the_survivor_fails_clearly_and_one_process_can_go_on(outcome, work):
     folder, status, errors = outcome
     assert status != 0 and "Process 0 of 2 has lost contact with another" in errors
@@ -110,6 +113,7 @@ def straggler(port, rank, folder):
             run(cases.LEARNERS["TD"])
 
 
+@pytest.mark.slow
 def test_one_may_work_long_after_the_other_has_ended(tmp_path):
     port = free_port()
     with (

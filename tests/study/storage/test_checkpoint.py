@@ -45,6 +45,7 @@ def stall_in_third_save(path):
     run(checkpoint=path, **LONG, checkpoint_every=1e-3)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_it_saves_resumes_to_the_same_bits(path, work):
     with child(stall_in_third_save, path) as process:
         wait_for(process, "saving")
@@ -59,6 +60,7 @@ def test_a_process_that_is_killed_while_it_saves_resumes_to_the_same_bits(path, 
     assert os.listdir(path.parent) == ["file"]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_then_ends_the_process(path, work):
     with child(terminate_in_second_chunk, path) as process:
         assert process.wait() == -signal.SIGTERM

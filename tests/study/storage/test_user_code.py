@@ -58,6 +58,7 @@ def from_another_process(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_fingerprints_last_across_processes_and_see_changes(kind, from_another_process):
     stored, equal = from_another_process[kind], described(kind, 1.0)
     assert same(stored, equal) and not same(stored, described(kind, 1 + 1e-6))
