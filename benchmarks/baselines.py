@@ -110,7 +110,7 @@ def with_numba_sweep(work, real=np.float64):
     case, row_bits = work.case, work.tables.bits
     d, lanes, copies = case.features, case.settings, case.matrices
     discount, decay = real(work.discount[0]), real(work.decays[0, 0])
-    offset, one = real(OFFSET), real(1)
+    noise, offset, one = real(case.noise), real(OFFSET), real(1)
 
     @compiled
     def kernel(steps, seeds, x, scales, cut, alias, successor, ratios, rewards):
@@ -123,6 +123,8 @@ def with_numba_sweep(work, real=np.float64):
             for t in range(steps):
                 counter, slot = draw_slot(counter, s, row_bits, cut, alias)
                 n, ratio, reward = U(successor[slot]), ratios[slot], rewards[slot]
+                if noise:
+                    reward += noise * real(np.random.standard_normal())
                 followon = carried * followon + one
                 emphasis, kept = decay + (one - decay) * followon, decay * carried
                 for i in range(d * copies):

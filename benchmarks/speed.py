@@ -29,6 +29,9 @@ WIDTH = {
     "noisy rewards": Case(40, 10, 2048, 20_000, noise=1.0),
     "power-law steps": Case(40, 10, 2048, 20_000, exponent=0.7),
     "19 values of λ": Case(40, 10, 128, 20_000, decays=19),
+    "5 step sizes": Case(60, 7, 256, 80_000, scales=5),
+    "noisy, 16 step sizes": Case(40, 10, 128, 60_000, scales=16, noise=1.0),
+    "24 features, 32 sizes": Case(100, 24, 64, 40_000, scales=32),
     "200 problems": Case(20, 6, 10, 20_000, problems=200),
     "ELSTD, 8 features": Case(40, 8, 512, 60_000, least_squares=True),
     "ELSTD, 64 features": Case(200, 64, 32, 100_000, least_squares=True),
@@ -53,7 +56,7 @@ def measure(name, case, real):
     ours = rates.pop("tdjax")
     others = "".join(f"  {n} {rate:8.2f} ({ours / rate:4.1f}x)" for n, rate in rates.items())
     verdict = "" if alike(results["tdjax"], results["numba"]) else "  WRONG"
-    print(f"{name:20} tdjax {ours:8.2f}{others}{verdict}", flush=True)
+    print(f"{name:22} tdjax {ours:8.2f}{others}{verdict}", flush=True)
 
 
 if __name__ == "__main__":

@@ -72,15 +72,31 @@ def shared_part(
     Returns:
         The assignments to it; the others; and the values that those take from it.
     """
-    shared, early = _closed(step, lambda b: not (b.wide or varies(b)), lambda e: not varies(e))
-    rest = [assignment for assignment in step if assignment not in shared]
-    # A row of features is cheaper to read where it is used than to gather and hand over.
-    needed, direct = set(walk(values_of(shared))), set()
+    eligible = {a.buffer for a in step if not (a.buffer.wide or varies(a.buffer))}
+    while True:
+        shared, early = _closed(step, eligible.__contains__, lambda expr: not varies(expr))
+        rest = [assignment for assignment in step if assignment not in shared]
+        drawn = outermost(rest, (early - _from_rows(shared, rest)).__contains__)
+        # An array that the others index in a loop, or lane by lane, cannot run ahead of them.
+        beside = outermost(rest, {*drawn, *_loads_from(rest, shared)}.__contains__)
+        if not (indexed := {expr.param for expr in beside if expr not in drawn}):
+            return shared, rest, drawn
+        eligible -= indexed
+
+
+def _from_rows(shared: list[Assignment], rest: list[Assignment]) -> set[Expr]:
+    """What `rest` alone makes of the inputs' rows, which are cheaper to read than to hand over."""
+    needed, found = set(walk(values_of(shared))), set()
     for expr in everything_under(rest):
-        from_row = expr.op == "load" and len(expr.args) > 1
-        if expr in early and expr not in needed and (from_row or not direct.isdisjoint(expr.args)):
-            direct.add(expr)
-    return shared, rest, outermost(rest, (early - direct).__contains__)
+        row = expr.op == "load" and expr.param.source is not None and len(expr.args) > 1
+        if expr not in needed and (row or not found.isdisjoint(expr.args)):
+            found.add(expr)
+    return found
+
+
+def _loads_from(readers: list[Assignment], state: list[Assignment]) -> list[Expr]:
+    buffers = {assignment.buffer for assignment in state}
+    return [e for e in everything_under(readers) if e.op == "load" and e.param in buffers]
 
 
 def prefetch_rows(ahead: Pipelined) -> Pipelined:

@@ -14,19 +14,19 @@ def long_sort(v):
     return jnp.sort(jnp.pad(v, (0, 600), constant_values=jnp.inf))[: len(v)]
 
 
-def program_of(init, step, inputs, observe=lambda *_: {}):
-    avals = [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in inputs]
+def program_of(init, step, inputs, observe=lambda *_: {}, rank=1):
+    avals = [jax.ShapeDtypeStruct(array.shape[rank:], array.dtype) for array in inputs]
     return trace(lambda given: init(*given), lambda given, now: step(now, *given), observe, avals)
 
 
-def run_kernel(program, inputs, lengths=(1,), observed=0):
-    """The carry and the outputs. Each input has a leading axis, of the runs or of length 1."""
-    runs = max(map(len, inputs))
-    carry = [np.zeros((runs, *aval.shape), aval.dtype) for aval in program.carry]
-    outputs = [np.zeros((runs, observed, *aval.shape), aval.dtype) for aval in program.outputs]
-    runner = CpuRunner(program, inputs, (runs,))
+def run_kernel(program, inputs, lengths=(1,), observed=0, rank=1):
+    """The carry and the outputs. Each input has `rank` leading axes, of the grid or of length 1."""
+    grid = np.broadcast_shapes(*(array.shape[:rank] for array in inputs))
+    carry = [np.zeros((*grid, *aval.shape), aval.dtype) for aval in program.carry]
+    outputs = [np.zeros((*grid, observed, *aval.shape), aval.dtype) for aval in program.outputs]
+    runner, window = CpuRunner(program, inputs, grid), tuple(slice(0, size) for size in grid)
     assert runner.unobservable is None
-    runner(Chunk((slice(0, runs),), carry, outputs, np.array(lengths), observed, True, True))
+    runner(Chunk(window, carry, outputs, np.array(lengths), observed, True, True))
     return carry, outputs
 
 

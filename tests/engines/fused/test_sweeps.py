@@ -1,5 +1,7 @@
 """The layouts that only sweeps have: seeds taken in turn, and long vectors side by side."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,9 @@ import xarray as xr
 import tdjax
 from tdjax import Sweep, problems, schedules
 from tdjax.engines.fused import cpu, planning
+from tdjax.engines.fused.plan import Plan
 from tdjax.engines.fused.queueing import QueueEmitter
+from tests.engines.fused.cases import assert_same, program_of, run_kernel
 from tests.engines.test_agreement import emphatic_loop, random_problem
 
 SIZES = Sweep(np.geomspace(1e-3, 2e-2, 7), name="size")
@@ -69,6 +73,62 @@ def test_queued_draws_resume_from_the_carry_with_other_axes_between_tasks(plans,
     parts = simulate(problem, tdjax.TD(SIZES, 0.5), record="weights")
     assert plans[0].seeds > 1 and len(plans[0].task_axes) == 2
     xr.testing.assert_allclose(parts, whole, rtol=1e-10, atol=1e-12)
+
+
+SHAPES = [(), (), (2,), (3, 2), (6,), (18,), (18, 2)]
+
+
+def read_somehow(rng, array, indices):
+    """One number from an array of the state: at a fixed or a drawn place, or through a loop."""
+    if not array.ndim:
+        return array
+    index = indices[rng.integers(len(indices))]
+    return [
+        lambda: array.ravel()[-1],
+        lambda: array[index % len(array)].sum(),
+        lambda: array.ravel()[(jnp.arange(18) + index) % array.size].sum() / 18,
+    ][rng.integers(3)]()
+
+
+@pytest.mark.parametrize("seed", range(4 + int(os.environ.get("TDJAX_FUZZ", 0))))
+def test_random_states_are_the_same_with_queued_draws(seed, monkeypatch, x64):
+    table = np.random.default_rng(seed).normal(size=(1, 1, 5, 3))
+    inputs = np.linspace(0.1, 0.9, 7)[:, None], np.arange(6, dtype=np.uint32)[None], table
+
+    def init(setting, key, _):
+        return key, [jnp.zeros(shape) for shape in SHAPES], [jnp.full(s, setting) for s in SHAPES]
+
+    def step(now, setting, _, table):
+        rng, (key, shared, own) = np.random.default_rng(seed), now
+        key = key * 69069 + 1
+        drawn, by_lane = key >> 20, (own[0] * 1000).astype(jnp.uint32)
+
+        def mixed(array, sources, indices):
+            picked = (sources[i] for i in rng.integers(len(sources), size=2))
+            total = sum(read_somehow(rng, source, indices) for source in picked)
+            total += table[drawn % 5, rng.integers(3)]
+            return jnp.abs(0.5 * array + 0.1 * total + np.arange(array.size).reshape(array.shape))
+
+        shared_now = [mixed(a, shared[: rng.integers(2, 6)], [drawn]) for a in shared]
+        sources = [*shared, *shared_now, *own]
+        return key, shared_now, [setting * mixed(a, sources, [drawn, by_lane]) for a in own]
+
+    def carry(**changes):
+        plan = Plan(axes, (0,), (1,), 8, 8, 16, False, patches=True)._replace(**changes)
+        monkeypatch.setattr(cpu, "plan_for_cpu", lambda *_: plan)
+        return run_kernel(program_of(init, step, inputs, rank=2), inputs, [3, 0, 150], rank=2)[0]
+
+    axes, beside = cpu.swept_axes(inputs, 2), bool(seed % 2)
+    assert_same(carry(seeds=4, seed_axis=1, side_by_side=beside), carry(side_by_side=beside))
+
+
+def test_n_step_returns_that_a_sweep_shares(plans):
+    problem, learner = random_problem(9, 3), tdjax.NStepTD(SIZES, length=3)
+    ours, theirs = (
+        simulate(problem, learner, record="weights", engine=e) for e in ("fused", "xla")
+    )
+    assert plans[0].seeds > 1
+    xr.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)
 
 
 class Drift:
