@@ -28,18 +28,17 @@ class Work(NamedTuple):
 
     Attributes:
         patched: The numbers of the carry's wide arrays that a step does not write whole.
-        scatters: Whether it changes single elements of any array.
-        after_a_pass: Whether it does so to one that it has written whole.
+        after_a_pass: Whether it changes single elements of one that it has written whole.
         rows: The input matrices of which it reads a row.
         factors: Those by which it multiplies a vector.
         entries: How many entries of short matrices it multiplies by, unrolled.
         shared: How many operations of sampling are the same along some axes of the grid.
-        sampling: The most of those along any axis but the seeds'. It is 0 if nothing is swept.
+        sampling: The most of those along any axis but the seeds'. It is 0 if nothing is swept,
+            and if the step scatters, which then costs more than its sampling.
     """
 
     carry: Sequence[Buffer]
     patched: Collection[int] = ()
-    scatters: bool = False
     after_a_pass: bool = False
     rows: Collection[Buffer] = ()
     factors: Collection[Buffer] = ()
@@ -78,7 +77,7 @@ def cycles(plan: Plan, work: Work, shape: tuple[int, ...], threads: int) -> floa
     spilled = max(live - REGISTERS, 0) / REGISTERS if plan.registers > 1 else 0
     near = _CACHE_BYTES if work.after_a_pass or plan.side_by_side else _CACHE_BYTES // 2
     total *= 1 + 0.12 * spilled + 0.5 * (memory > near) + (memory > _SECOND_CACHE_BYTES)
-    if work.after_a_pass or not sweep:
+    if not sweep:
         total += _SCATTERED_LATENCY if work.after_a_pass else _LATENCY
     else:
         # Scalar sampling, vector arithmetic and the wait for the last step largely overlap.

@@ -135,7 +135,7 @@ def _seed_axis(program: Program, axes: tuple[frozenset[int], ...]) -> int | None
 def _variants(plan: Plan, work: Work, seed_axis: int | None) -> Iterator[Plan]:
     """The plan, and the others that a sweep allows with the same runs in its lanes."""
     yield plan
-    if not is_sweep(plan, work) or work.scatters or seed_axis not in plan.task_axes:
+    if not is_sweep(plan, work) or seed_axis not in plan.task_axes:
         return
     layouts = [plan]
     vectors = {len(b.shape) for b in work.carry if b.wide and plan.varies(b)} == {1}
@@ -165,16 +165,16 @@ def _work(program: Program, plan: Plan, plans: list[Plan], seed_axis: int | None
         return sum(expr.op != "const" for expr in walk([*values_of(sampler), *drawn]))
 
     sweeps = {p.lane_axes for p in plans if len(p.lane_axes) == 1} - {(seed_axis,)}
+    sampled = seed_axis is not None and not schedule.homes
     return Work(
         lowered.carry,
         patched,
-        scatters=bool(schedule.homes),
         after_a_pass=not whole.isdisjoint(schedule.homes.values()),
         rows={load.param for load in matrices if load.args[0].reads and not load.args[0].free},
         factors={product.matrix for product in products if product},
         entries=sum(all(index.op == "const" for index in load.args) for load in matrices),
         shared=shared,
-        sampling=max(map(shared, sweeps), default=0) if seed_axis is not None else 0,
+        sampling=max(map(shared, sweeps), default=0) if sampled else 0,
     )
 
 
