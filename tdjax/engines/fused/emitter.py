@@ -19,6 +19,8 @@ from tdjax.engines.fused.lowering import Lowered, split_unread
 from tdjax.engines.fused.memory import Place
 from tdjax.engines.fused.schedule import Schedule
 
+_ELEMENTS_A_TURN = 4
+
 
 class Emitter(Evaluator):
     """Writes the code for one task."""
@@ -150,9 +152,12 @@ class Emitter(Evaluator):
             if not rest:
                 self._write(outer, group, places)
                 return
-            loop = self._each_vector if along and len(rest) == 1 else self._each_index
-            unroll = [4] if across and len(rest) == 1 else []
-            for inner in loop(outer, rest[0], roots, *unroll):
+            if along and len(rest) == 1:
+                turns = self._each_vector(outer, rest[0], roots)
+            else:
+                unroll = _ELEMENTS_A_TURN if across and len(rest) == 1 else 1
+                turns = self._each_index(outer, rest[0], roots, unroll)
+            for inner in turns:
                 nest(inner, rest[1:])
 
         for one in self._each_lane(scope, roots, varies) if along else [scope]:

@@ -201,6 +201,7 @@ class Evaluator:
         long = scope.span in expr.free and var.param >= 2 * _WAYS and lanes > 1
         ways = 1 if not long else _WAYS if len(scopes) <= 2 else 2
         if self._across_runs(scope, expr):
+            # Each register of runs is a chain of its own already.
             ways = _WAYS if lanes <= 2 * self.plan.width else 2
         totals = [_Total(self, expr, lanes, ways) for _ in scopes]
         folds = long and (mask := totals[0].mask) and not mask.reads
