@@ -83,6 +83,8 @@ def cycles(plan: Plan, work: Work, shape: tuple[int, ...], threads: int) -> floa
         # Scalar sampling, vector arithmetic and the wait for the last step largely overlap.
         total = math.hypot(total, _SWEEP_LATENCY, 2 * shared * (plan.seeds == 1))
         total = (total + _LATENCY * (memory > 0)) * (1.1 if plan.lanes < plan.width else 1)
+        # Two settings that share a plain sampler save too little to repay their empty lanes.
+        total *= 2 if math.prod(shape[axis] for axis in plan.lane_axes) == 2 and not shared else 1
     if plan.seeds > 1:
         copying = 1.25 if memory else 1
         total *= copying * min(plan.seeds, shape[plan.seed_axis])
