@@ -22,7 +22,7 @@ _WORD = np.dtype(np.uint32)
 
 def partitionable() -> bool:
     """JAX's option `jax_threefry_partitionable`, which changes the bits of splits and draws."""
-    return bool(jax.config.values["jax_threefry_partitionable"])
+    return bool(jax.config.jax_threefry_partitionable)  # pyright: ignore
 
 
 def _operator(name: str) -> Any:
