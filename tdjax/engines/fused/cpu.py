@@ -15,6 +15,7 @@ import numpy as np
 from tdjax._base import checks
 from tdjax.engines.fused.cache import cached
 from tdjax.engines.fused.code import Code, Value
+from tdjax.engines.fused.deferring import defer_totals
 from tdjax.engines.fused.emitter import Emitter
 from tdjax.engines.fused.expressions import Unsupported
 from tdjax.engines.fused.forwarding import forward_loads
@@ -90,11 +91,11 @@ class Source(NamedTuple):
 
 def _arranged(program: Program, plan: Plan) -> Lowered:
     """The program, with its steps overlapped in whichever way suits them."""
-    lowered = plan.lower(program)
+    if plan.seeds == 1 and (pair := two_steps(program, plan)):
+        return dataclasses.replace(plan.lower(program), two_steps=pair)
+    lowered = defer_totals(program, plan)
     if plan.seeds > 1:
         return lowered
-    if pair := two_steps(program, plan):
-        return dataclasses.replace(lowered, two_steps=pair)
     if plan.forwards:
         return forward_loads(lowered, _FORWARDED_BYTES)
     if plan.staggers:

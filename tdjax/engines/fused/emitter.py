@@ -42,6 +42,7 @@ class Emitter(Evaluator):
             self.run(lowered.start)
             self._turns(lowered, code.binary("sub", steps, 1))
             self.run(lowered.finish)
+            self.run(lowered.totals)
 
     def _turns(self, lowered: Lowered, steps: Value) -> None:
         code = self.code
@@ -52,10 +53,11 @@ class Emitter(Evaluator):
             with code.loop(code.binary("lshr", steps, 1)):
                 self.run(lowered.two_steps)
             return
-        needed, unread = split_unread(lowered.step)
+        needed, unread = split_unread(lowered.step, lowered.totals)
         if not unread:
             with code.loop(steps):
                 self.run(needed)
+                self.run(lowered.totals)
             return
         # All the steps but the last, and then the last, with one copy of the code for both.
         one = code.intrinsic("smin", steps, constant(1))
@@ -65,6 +67,7 @@ class Emitter(Evaluator):
                 self.run(unread)
             with code.loop(code.select(last, one, code.binary("sub", steps, one))):
                 self.run(needed)
+                self.run(lowered.totals)
 
     def run(self, assignments: Sequence[Assignment]) -> None:
         """Carry out assignments as if all at once: each reads what the buffers held before."""

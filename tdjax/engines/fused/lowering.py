@@ -1,5 +1,6 @@
 """A whole program as assignments to buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Lowered:
         prime: What must be assigned before each stretch of `step`.
         start, finish: If the steps are staggered, the two parts of one. A stretch of n steps is
             then `start`, n - 1 times `step`, and `finish`.
+        totals: What must be assigned after each `step`, and after `finish`.
     """
 
     inputs: list[Buffer]
@@ -39,6 +41,7 @@ class Lowered:
     prime: list[Assignment] = field(default_factory=list)
     start: list[Assignment] = field(default_factory=list)
     finish: list[Assignment] = field(default_factory=list)
+    totals: list[Assignment] = field(default_factory=list)
 
     def loads(self, graph: Graph, program: Program) -> list[Tensor]:
         """The contents of the inputs and of the carry."""
@@ -86,8 +89,10 @@ def _lower(program: Program, graph: Graph) -> Lowered:
     return lowered
 
 
-def split_unread(step: list[Assignment]) -> tuple[list[Assignment], list[Assignment]]:
+def split_unread(
+    step: list[Assignment], totals: Sequence[Assignment] = ()
+) -> tuple[list[Assignment], list[Assignment]]:
     """The assignments that every step must make, and those to wide arrays that no step reads."""
-    read = {expr.param for expr in everything_under(step) if expr.op == "load"}
+    read = {expr.param for expr in everything_under([*step, *totals]) if expr.op == "load"}
     unread = [a for a in step if a.buffer.wide and a.buffer not in read]
     return [a for a in step if a not in unread], unread

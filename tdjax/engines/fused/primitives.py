@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,11 @@ RULES: dict[str, Rule] = {
 
 
 def lower(
-    graph: Graph, closed: Any, args: Sequence[Tensor], callers: tuple[Any, ...] = ()
+    graph: Graph,
+    closed: Any,
+    args: Sequence[Tensor],
+    callers: tuple[Any, ...] = (),
+    given: Mapping[Any, Tensor] | None = None,
 ) -> list[Tensor]:
     """The results of a jaxpr, open or closed, given its arguments.
 
@@ -43,6 +47,7 @@ def lower(
 
     Args:
         callers: The equations that this jaxpr lies inside, outermost first.
+        given: What to use for some of its variables, in place of what their equations make.
     """
     jaxpr = getattr(closed, "jaxpr", closed)
     if jaxpr.effects:
@@ -62,7 +67,8 @@ def lower(
         except Unsupported as error:
             reason = f"{error}{_source(stack)}"
             results = [_declined(graph, var.aval, reason) for var in equation.outvars]
-        known.update(zip(equation.outvars, results, strict=True))
+        for var, result in zip(equation.outvars, results, strict=True):
+            known[var] = given.get(var, result) if given else result
     return list(map(read, jaxpr.outvars))
 
 

@@ -56,7 +56,7 @@ class QueueEmitter(Emitter):
         left = code.binary("sub", total, code.binary("mul", group, seeds))
         self.count = code.intrinsic("smin", left, constant(seeds))
         with memory.task(code.binary("udiv", number, groups)):
-            buffers = (assignment.buffer for assignment in self.rest)
+            buffers = (assignment.buffer for assignment in (*self.rest, *self.updates.totals))
             self.parked = {b: memory.allocate(seeds * memory.place(b).size) for b in buffers}
             # The sampler is placed at the first of the runs in the lanes, which all share it.
             flat = constant(0)

@@ -9,6 +9,7 @@ from tdjax.engines.fused.expressions import (
     Expr,
     Index,
     Patch,
+    everything_under,
     needs,
     values_of,
     walk,
@@ -34,6 +35,12 @@ def outermost(assignments: Iterable[Assignment], wanted: Callable[[Expr], bool])
     """The wanted expressions that some assignments use other than through another of them."""
     under = walk(values_of(assignments), lambda expr: () if wanted(expr) else needs(expr))
     return [expr for expr in under if wanted(expr)]
+
+
+def state_read_by(assignments: Iterable[Assignment]) -> set[Buffer]:
+    """The buffers that some assignments read, apart from inputs and temporaries."""
+    loaded = (expr.param for expr in everything_under(assignments) if expr.op == "load")
+    return {buffer for buffer in loaded if buffer.source is None and not buffer.fill}
 
 
 def substituted(assignments: Sequence[Assignment], given: dict[Expr, Expr]) -> list[Assignment]:

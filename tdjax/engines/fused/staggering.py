@@ -16,7 +16,14 @@ from tdjax.engines.fused.expressions import (
     walk,
 )
 from tdjax.engines.fused.lowering import Lowered, split_unread
-from tdjax.engines.fused.rewriting import assign, load, outermost, scalar_like, substituted
+from tdjax.engines.fused.rewriting import (
+    assign,
+    load,
+    outermost,
+    scalar_like,
+    state_read_by,
+    substituted,
+)
 
 
 def stagger(lowered: Lowered) -> Lowered:
@@ -27,8 +34,9 @@ def stagger(lowered: Lowered) -> Lowered:
     waiting = [a for a in vectors if not set(walk(a.exprs)).isdisjoint(sums)]
     if not waiting:
         return lowered
-    unread = {a.buffer for a in split_unread(step)[1]}
-    start, finish = _split(step, {a.buffer for a in waiting} | unread)
+    unread = {a.buffer for a in split_unread(step, lowered.totals)[1]}
+    totalled = state_read_by(lowered.totals)
+    start, finish = _split(step, {a.buffer for a in waiting} | unread | totalled)
     ending = [a for a in finish if a.buffer not in unread]
     # The fence keeps a product from fusing into a sum, which would then round it differently.
     ended = {a.buffer: _fenced(a.elements[0][1]) for a in ending}

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from tdjax.engines.fused import cpu
+from tdjax.engines.fused.deferring import defer_totals
 from tdjax.engines.fused.lowering import lower_program
+from tdjax.engines.fused.plan import Plan
 from tdjax.engines.fused.staggering import stagger
 from tests.engines.fused.cases import assert_same, program_of, reference_steps, run_kernel
 
@@ -75,3 +77,38 @@ def test_staggering_changes_no_bit(update, monkeypatch):
     monkeypatch.setenv("TDJAX_CACHE_DIR", "")
     monkeypatch.setattr(cpu, "stagger", lambda lowered: lowered)
     assert_same(whole, run_kernel(program_of(init, step, inputs), inputs, [7])[0])
+
+
+# Each gives the next s and total, from the old weights and the new vectors.
+TOTALS = {
+    "of the weights": lambda old, w, e, s, total: (s, jnp.maximum(total, w @ w)),
+    "of the trace": lambda old, w, e, s, total: (s, total + jnp.sum(jnp.abs(e)) * w[2]),
+    "at a position": lambda old, w, e, s, total: (s, total + e[jnp.argmax(w)]),
+}
+NO_TOTALS = {
+    "of old weights": lambda old, w, e, s, total: (s, total + old @ w),
+    "fed back": lambda old, w, e, s, total: (0.1 * total, jnp.tanh(total + w @ w)),
+}
+
+
+@pytest.mark.parametrize("update", [trace_then_weights, never_read, copy_of_the_old])
+@pytest.mark.parametrize("name", TOTALS | NO_TOTALS)
+def test_totals_are_taken_after_the_step(name, update):
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(5, 21)), rng.normal(size=(1, 4, 21)) / 5
+
+    def init(w, _):
+        return w, 2 * w, w[0], w[1], jnp.uint32(0)
+
+    def step(now, _, table):
+        old, e, s, total, time = now
+        w, e, s = update(old, e, table[time % 4], s)
+        return w, e, *(TOTALS | NO_TOTALS)[name](old, w, e, s, total), time + 1
+
+    program = program_of(init, step, inputs)
+    plan = Plan((frozenset(), frozenset()), (), (), 1, 8, 16, False)
+    if update is not copy_of_the_old:
+        assert bool(defer_totals(program, plan).totals) == (name in TOTALS)
+    whole, _ = run_kernel(program, inputs, [7])
+    assert_same(whole, reference_steps(init, step, inputs, 7), 1e-12)
+    assert_same(whole, run_kernel(program, inputs, [0, 1, 2, 0, 4])[0])
