@@ -1,6 +1,8 @@
 """All that tdjax takes from the parts of JAX and XLA that may change in any version."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
@@ -11,6 +13,7 @@ from jax.extend.source_info_util import summarize
 __all__ = [
     "Primitive",
     "buffer_callback",
+    "evaluate",
     "jaxpr_as_fun",
     "live_devices",
     "loop_options",
@@ -30,3 +33,11 @@ def loop_options() -> dict[str, str]:
     except jax.errors.JaxRuntimeError:
         return {}
     return _LOOP_OPTIONS
+
+
+def evaluate(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """The results of one equation of a jaxpr."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]

@@ -25,19 +25,20 @@ def is_own(value: Any) -> bool:
     if isinstance(value, Problem):
         return True
     if isinstance(value, Pytree) or dataclasses.is_dataclass(value):
-        return _is_own_class(value) and all(map(is_own, vars(value).values()))
+        return is_own_class(value) and all(map(is_own, vars(value).values()))
     if type(value) is tuple:
         return all(map(is_own, value))
     return value is None or isinstance(value, str) or is_data(value)
 
 
-def _is_own_class(value: Any) -> bool:
+def is_own_class(value: Any) -> bool:
+    """Whether a value's class is one of tdjax's, rather than a user's subclass."""
     return type(value).__module__.startswith("tdjax.")
 
 
 def learn(learner: Learner, state: Any, transition: Transition) -> Any:
     """Update a learner's state, so that no trace outlives a truncated step."""
-    ours = _is_own_class(innermost(learner))
+    ours = is_own_class(innermost(learner))
     return update_state(learner if ours else with_restarts(learner), state, transition)
 
 

@@ -22,6 +22,7 @@ from tdjax.engines.meshes import without_explicit_axes
 from tdjax.engines.program import trace_procedure
 from tdjax.engines.scan import Timetable
 from tdjax.rollout.environments import for_stepping, real_dtype, require_environment
+from tdjax.rollout.images import maps_of
 from tdjax.rollout.learners import is_own
 from tdjax.rollout.numpy_fields import as_constants
 from tdjax.rollout.step import Data, Learning, prepared
@@ -100,7 +101,9 @@ def run[State](
     with jax.numpy_dtype_promotion("standard"), jax.transfer_guard("allow"):
         learner = prepared(learner, problem)
         theory = tuple(_prepare(one, problem, learner) for one in named.values())
-        data = Data(for_stepping(problem, learner), _checked_key(key), learner, theory)
+        source = for_stepping(problem, learner)
+        maps = maps_of([*named.values()], theory, source, learner)
+        data = Data(source, _checked_key(key), learner, theory, maps=maps)
         plan = Learning(tuple(named), tuple(named.values())), timetable, engine
         inputs, skeleton = flatten(data, lambda leaf: isinstance(leaf, np.ndarray | Array))
         inputs = _on_device(inputs, problem)

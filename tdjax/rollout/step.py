@@ -19,6 +19,7 @@ from tdjax.learners.whitening import with_whitening
 from tdjax.mdp.problem import Problem
 from tdjax.records import Record, Reduction
 from tdjax.rollout.environments import initial_weights, real_dtype, take_step
+from tdjax.rollout.images import Images, Map, as_seen, first_images, learn_with_images
 from tdjax.rollout.learners import learn, readable, reads_weights, weights_shape
 from tdjax.rollout.numpy_fields import indexable
 
@@ -48,6 +49,7 @@ class Data(NamedTuple):
     Attributes:
         key: The seed's key, typed or as its data. None if nothing draws random numbers.
         theory: For each record, what it prepared.
+        maps: For the records that may read images of the weights, by position, what makes those.
     """
 
     environment: Any
@@ -55,6 +57,7 @@ class Data(NamedTuple):
     learner: Any
     theory: tuple[Any, ...] = ()
     bound: Bound | None = None
+    maps: dict[int, Map] | None = None
 
 
 class Carry(NamedTuple):
@@ -64,6 +67,7 @@ class Carry(NamedTuple):
     state: Any
     records: tuple[Any, ...]
     bound: Any
+    images: Images | None = None
 
 
 def prepared(learner: Learner, environment: Environment, dtype: Any = None) -> Learner:
@@ -106,14 +110,26 @@ class Learning:
             if isinstance(record, Reduction):
                 _require_no_solve(record, theory, data.learner, state)
         records = tuple(record.start(theory, readable(state)) for record, theory in pairs)
-        return Carry(env, state, records, data.bound and data.bound.start(weights))
+        images = None
+        if data.maps:
+            transition = jax.eval_shape(lambda: take_step(data.environment, env)[1])
+            images = first_images([*data.maps.values()], data.learner, state, transition)
+        return Carry(env, state, records, data.bound and data.bound.start(weights), images)
 
     def step(self, data: Data, carry: Carry) -> Carry:
         env, transition = take_step(data.environment, carry.env)
-        state = learn(data.learner, carry.state, transition)
-        triples = zip(self.records, data.theory, carry.records, strict=True)
-        records = tuple(r.update(theory, kept, readable(state)) for r, theory, kept in triples)
-        return Carry(env, state, records, data.bound and data.bound.update(carry.bound, transition))
+        if data.maps and carry.images:
+            moving = [*data.maps.values()], data.learner, carry.images
+            state, images = learn_with_images(*moving, carry.state, transition)
+            seen = {n: as_seen(data.theory[n], images, state, i) for i, n in enumerate(data.maps)}
+        else:
+            state, images, seen = learn(data.learner, carry.state, transition), None, {}
+        records = []
+        for number, (record, kept) in enumerate(zip(self.records, carry.records, strict=True)):
+            theory, read = seen.get(number) or (data.theory[number], readable(state))
+            records.append(record.update(theory, kept, read))
+        bound = data.bound and data.bound.update(carry.bound, transition)
+        return Carry(env, state, tuple(records), bound, images)
 
     def observe(self, data: Data, carry: Carry) -> dict[str, Any]:
         state = readable(carry.state, once=True)

@@ -13,6 +13,7 @@ from tdjax._base.sweep import Sweep, grid_of, select
 from tdjax.mdp.problem import Problem
 from tdjax.records import Record
 from tdjax.rollout.environments import for_stepping, initial_weights
+from tdjax.rollout.images import maps_of
 from tdjax.rollout.learners import is_own
 from tdjax.rollout.step import IN_BOUNDS, Bound, Data, Learning, prepared
 from tdjax.study.plan.arguments import MAX_SEED, Seeds, require_visible_sweeps
@@ -34,6 +35,8 @@ class Study:
         quantiles: The levels of a summary over seeds; None to keep every run.
         log: What `replay` reads transitions from; None to sample them.
         steps: The number of updates, where that is more than the last of `at`.
+        images: Whether runs may carry images of their weights, which changes only the rounding.
+            Those that a checkpoint of format 1 holds have none.
     """
 
     problem: Environment
@@ -47,6 +50,7 @@ class Study:
     quantiles: np.ndarray | None = None
     log: Log | None = None
     steps: int = 0
+    images: bool = True
 
     @property
     def observed(self) -> np.ndarray:
@@ -89,9 +93,10 @@ class Study:
         else:
             kind, source = Replaying, log.reading(source)
             keys = _keys_of_labels(np.asarray(self.seeds)) if takes_key(learner) else None
+        maps = maps_of([*records.values()], theory, source, learner) if self.images else None
         return make_job(
             kind(tuple(records), tuple(records.values())),
-            Data(source, keys, learner, theory, self._bound),
+            Data(source, keys, learner, theory, self._bound, maps),
             grid_of(problem, learner, log),
             self.dtype,
             reusable=is_own((problem, learner, *records.values())),

@@ -6,6 +6,7 @@ added, so every call that a checkpoint has served can be answered from it again.
 """
 
 import contextlib
+import dataclasses
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -60,11 +61,19 @@ def _study_in(store: Store) -> bytes:
 
 
 def as_begun(study: Study, path: Path, team: Team) -> Study:
-    """The study, with each record meaning what it did when its checkpoint was begun."""
+    """The study, with the records and the kind of state that its checkpoint was begun with."""
 
     def stored() -> Description | None:
         return packing.from_bytes(team.lead(lambda: packing.to_bytes(study_in(path))))
 
+    def index() -> bytes:
+        if not path.exists():
+            return b""
+        with contextlib.closing(Store(path)) as store:
+            return store.read("index")
+
+    if begun := team.lead(index):
+        study = dataclasses.replace(study, images=packing.from_bytes(begun).get("images", False))
     return with_old_meanings(study, stored, f"The checkpoint {str(path)!r}")
 
 
@@ -238,7 +247,9 @@ class Checkpoint(Batches):
         started = time.monotonic()
         if self.unsaved:
             layout = {"states": self.states, "tiles": self.tiles, "widths": self.widths}
-            self._write_tree("index", layout | {"batches": self.progress})
+            self._write_tree(
+                "index", layout | {"images": self.study.images, "batches": self.progress}
+            )
             self.team.lead(lambda: self.store.commit())
         now = time.monotonic()
         self.due = now + max(self.seconds, (self.cost + now - started) / _SAVING_SHARE)

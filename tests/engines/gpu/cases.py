@@ -129,6 +129,7 @@ STUDIES = {
     "7 features": study(garnet(9, 7), ETD),
     "a large table": study(garnet(600, 17), ETD),
     "100 features": in_pieces(study(garnet(30, 100), ETD, ["weights", "value_error"])),
+    "a mean error, 40 features": study(garnet(50, 40), ETD, "mean_value_error"),
     "LSTD, 19 features": study(garnet(30, 19), tdjax.LSTD(), ["C", "b"]),
     "tiny steps": _tiny_steps,
     "sample": functools.partial(tdjax.sample, PROBLEM, seeds=37, steps=50),

@@ -40,6 +40,12 @@ def ring(states=300):
     return Problem.from_chain(moves, rewards, discount=0.5, features=stay, start=stay[0])
 
 
+def wide():
+    """Dense features, and enough of them that version 0.2 carries images of the weights."""
+    features = (np.arange(30)[:, None] * np.arange(1, 26) ** 2 % 31 - 15) / 64
+    return ring(30).replace(features=features, initial_weights=None)
+
+
 class State(NamedTuple):
     weights: object
 
@@ -106,6 +112,7 @@ def format_1():
         "objective": (small(), objectives, {"record": "projected_bellman_error"}, {}),
         "summary": (small(), swept, {"summary": True, "seeds": 9000}, {}),
         "tabular": (ring(), tabular, {}, {}),
+        "wide": (wide(), objectives, {"record": records.mean("value_error")}, {}),
     }
 
 
@@ -125,6 +132,7 @@ def format_2():
         "learners": (small(), added, {"record": "weights", "dtype": "float32"}, {}),
         "differential": (walk, tdjax.DifferentialTD(0.25), {"record": errors}, {}),
         "environment": (pole, tdjax.TD(0.25, 0.5), {}, {}),
+        "images": (wide(), tdjax.ETD(0.0625, 0.5), {"record": "mean_value_error"}, {}),
     }
 
 
