@@ -147,13 +147,15 @@ def learn_with_images(
     }
     state, moved = _move(maps, learner, fresh | images.others, state, transition)
     last = max(len(one.matrix) for one in maps) - 1
-    kinds = ({number: moved[number] for number in kind} for kind in images[:2])
-    return state, Images(*kinds, jnp.where(entry == last, 0, entry + 1))
+    fresh, others = ({n: moved[n] for n in kind} for kind in (fresh, images.others))
+    return state, Images(fresh, others, jnp.where(entry == last, 0, entry + 1))
 
 
 def as_seen(theory: Any, images: Images, state: Any, which: int) -> tuple[Any, Any]:
     """A theory and a state from which an error is measured by the image under map `which`."""
-    image = (images.renewed | images.others)[_position_of_weights(state)][which]
+    weights = _position_of_weights(state)
+    assert weights is not None
+    image = (images.renewed | images.others)[weights][which]
     return theory._replace(form=theory.form._replace(matrix=None)), _Weights(image)
 
 

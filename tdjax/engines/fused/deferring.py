@@ -44,7 +44,7 @@ def defer_totals(program: Program, plan: Plan) -> Lowered:
 
 
 def _sinks(found: list[Assignment], step: list[Assignment], new: set[Buffer]) -> list[Assignment]:
-    """The most of `found` that read only each other and `new`, and that no other assignment reads."""
+    """The most of `found` that read only each other and `new`, and that the rest never read."""
     reads = {assignment: state_read_by([assignment]) for assignment in found}
     while True:
         own = {assignment.buffer for assignment in found}

@@ -44,7 +44,7 @@ needs_ptxas = pytest.mark.skipif(
         ("a large table", "float32", 4),
         ("tiny steps", "float32", 1),
         ("100 features", "float64", 32),
-        ("a mean error, 40 features", "float64", 16),
+        ("a mean error, 40 features", "float64", 8),
         ("4,096 sparse features", "float64", 1),
     ],
 )
