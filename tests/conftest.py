@@ -7,10 +7,7 @@ import pytest
 # Tests neither read nor fill the user's cache of kernels.
 os.environ["TDJAX_CACHE_DIR"] = ""
 # The tests spend their time in tracing and compiling small programs. Tracing makes many objects,
-# and XLA compiles in a quarter of the time with its older code generator and no optimiser.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-)
+# and XLA compiles in two thirds of the time if it does not optimise.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
