@@ -80,17 +80,23 @@ class PredictionError(Error):
             size = shape_of(problem.initial_weights)[0]
             return _on_states(self.on, size, centred)
         if isinstance(problem, Problem):
-            given = self.weighting, self.interest, centred
             traced = checks.is_traced(problem.features)
             if not (traced or forms.is_cheaper_sparse(problem.features)):
-                return forms.Triangular.of(error_forms.value_error(problem, *given))
-            values, shares = error_forms.weighted_values(problem, *given)
+                return self.factorised(problem, learner)
+            values, shares = error_forms.weighted_values(
+                problem, self.weighting, self.interest, centred
+            )
             if traced:
                 return forms.StateByState.of(problem.features, values, shares, centred)
             return forms.sparse_value_error(problem.sparse_rows, values, shares, centred)
         if self.weighting is not None or self.interest is not None:
             self.model(problem)
         return stack(tabulate(lambda one: _on_states(*_evaluation_of(one), centred), problem))
+
+    def factorised(self, problem: Problem, learner: Learner) -> forms.Triangular:
+        """The form on the problem's own states, as a triangle however sparse the features."""
+        given = self.weighting, self.interest, theory_of(learner).differential
+        return forms.Triangular.of(error_forms.value_error(problem, *given))
 
 
 def _evaluation_of(environment: Any) -> tuple[Evaluation, int]:

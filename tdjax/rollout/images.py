@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tdjax._base import checks
 from tdjax._base.protocols import Environment, Learner
 from tdjax._base.pytree import as_array, lookup
 from tdjax._base.summation import dot, product
@@ -26,20 +27,31 @@ from tdjax.engines.linear_images import Imaged, with_images
 from tdjax.learners.base import solves
 from tdjax.learners.wrappers import innermost
 from tdjax.mdp.problem import Problem
-from tdjax.records import Error, Record, Reduction, forms
-from tdjax.rollout.learners import is_own_class, learn
+from tdjax.mdp.sparse_rows import SparseRows
+from tdjax.records import Error, PredictionError, Record, Reduction, forms
+from tdjax.rollout.learners import is_own_class, learn, readable
 
-# With fewer features, the product is as cheap.
-_FEWEST_FEATURES = 24
+# With fewer states or features, the product is as cheap.
+_FEWEST_ROWS = 24
+# So is an error taken from sparse features, if they have fewer entries than this for each feature.
+_GATHERS_A_FEATURE = 2
 # A table may have this many entries, or as many as the features do.
 _MOST_ENTRIES = 2**24
 
 
 class Map(NamedTuple):
-    """An error's matrix M, and `table`, whose rows are M x for each state."""
+    """An error's matrix M; `table`, whose rows are M x for each state; and its `form` in M w."""
 
     matrix: Any
     table: Any
+    form: forms.Triangular
+
+
+class Maps(NamedTuple):
+    """The map of `each` record that has one, by position; and the features, which must be dense."""
+
+    features: Any
+    each: dict[int, Map]
 
 
 class Images(NamedTuple):
@@ -62,33 +74,33 @@ class _Weights(NamedTuple):
 
 def maps_of(
     records: Sequence[Record], theory: Sequence[Any], problem: Environment, learner: Learner
-) -> dict[int, Map]:
-    """On the host, the maps of the records that could gain by images, by their positions.
-
-    `problem` has its features in the form that the learner steps through.
-    """
-    features = problem.features if isinstance(problem, Problem) else None
-    dense = features is not None and isinstance(settings(features), np.ndarray)
-    if not dense or solves(learner) or not is_own_class(innermost(learner)):
-        return {}
-    found, (states, size) = {}, shape_of(features)
+) -> Maps | None:
+    """On the host, the maps of the records that could gain by images; None if none could."""
+    if not isinstance(problem, Problem) or checks.is_traced(problem.features):
+        return None
+    states, size = shape_of(problem.features)
+    if min(states, size) < _FEWEST_ROWS or solves(learner) or not is_own_class(innermost(learner)):
+        return None
+    room, each = max(_MOST_ENTRIES, settings(problem.features).size), {}
     for number, (record, known) in enumerate(zip(records, theory, strict=True)):
-        errors = isinstance(record, Reduction) and isinstance(record.inner, Error)
-        if not (errors and isinstance(known.form, forms.Triangular)):
+        if not (isinstance(record, Reduction) and isinstance(record.inner, Error)):
             continue
-        transposed = known.form.matrix
-        if transposed is None or shape_of(transposed)[1] < _FEWEST_FEATURES:
+        form, grid = known.form, grid_of(problem.features, known.form)
+        if math.prod(grid.shape) * states * size > room:
             continue
-        grid = grid_of(features, transposed)
-        if math.prod(grid.shape) * states * size <= max(_MOST_ENTRIES, settings(features).size):
-            table = grid.label(grid.align(features) @ grid.align(transposed))
-            found[number] = Map(with_settings(transposed, settings(transposed).mT), table)
-    return found
+        rows = form.rows if isinstance(form, forms.StateByState) else None
+        if isinstance(rows, SparseRows) and isinstance(error := record.inner, PredictionError):
+            worthwhile = math.prod(shape_of(rows.indices)) > _GATHERS_A_FEATURE * size
+            form = error.factorised(problem, learner) if worthwhile and error.on is None else form
+        if isinstance(form, forms.Triangular) and form.matrix is not None:
+            grid = grid_of(problem.features, form.matrix)
+            table = grid.label(grid.align(problem.dense_features) @ grid.align(form.matrix))
+            matrix = with_settings(form.matrix, settings(form.matrix).mT)
+            each[number] = Map(matrix, table, form._replace(matrix=None))
+    return Maps(problem.dense_features, each) if each else None
 
 
-def first_images(
-    maps: Sequence[Map], learner: Learner, state: Any, transition: Transition
-) -> Images | None:
+def first_images(maps: Maps, learner: Learner, state: Any, transition: Transition) -> Images | None:
     """The images that the weights' own depends on; None if the update is not linear in them.
 
     Only the shapes and dtypes of `transition` are used.
@@ -98,7 +110,7 @@ def first_images(
         return None
     dtype, size = arrays[weights].dtype, arrays[weights].shape
     images = {
-        number: tuple(product(as_array(one.matrix, dtype), array) for one in maps)
+        number: tuple(product(as_array(one.matrix, dtype), array) for one in maps.each.values())
         for number, array in enumerate(arrays)
         if np.shape(array) == size and array.dtype == dtype
     }
@@ -115,10 +127,10 @@ def first_images(
     else:
         return None
     # The image of array n is marked n, and the array itself ~n.
-    marks = [n for n in images for _ in maps] + [~n for n in range(len(arrays))]
+    marks = [n for n in images for _ in maps.each] + [~n for n in range(len(arrays))]
     unmarked = [frozenset[int]()] * (len(jaxpr.in_avals) - len(marks))
     behind = propagate(jaxpr, [*(frozenset([mark]) for mark in marks), *unmarked])
-    reads, needed = dict(zip(images, behind[:: len(maps)], strict=False)), {weights}
+    reads, needed = dict(zip(images, behind[:: len(maps.each)], strict=False)), {weights}
     for _ in images:
         needed = needed.union(*(reads[n] for n in needed if n >= 0))
     # Whatever is read other than through its image can steer the update.
@@ -131,7 +143,7 @@ def first_images(
 
 
 def learn_with_images(
-    maps: Sequence[Map], learner: Learner, images: Images, state: Any, transition: Transition
+    maps: Maps, learner: Learner, images: Images, state: Any, transition: Transition
 ) -> tuple[Any, Images]:
     """Update a learner's state, and the images of its vectors with it."""
     arrays, entry = jax.tree.leaves(state), images.entry
@@ -142,31 +154,35 @@ def learn_with_images(
         return jnp.where(jnp.arange(len(image), dtype=entry.dtype) == entry, exact, image)
 
     fresh = {
-        number: tuple(renewed(*pair, arrays[number]) for pair in zip(maps, each, strict=True))
+        number: tuple(
+            renewed(*pair, arrays[number]) for pair in zip(maps.each.values(), each, strict=True)
+        )
         for number, each in images.renewed.items()
     }
     state, moved = _move(maps, learner, fresh | images.others, state, transition)
-    last = max(len(one.matrix) for one in maps) - 1
+    last = max(len(one.matrix) for one in maps.each.values()) - 1
     fresh, others = ({n: moved[n] for n in kind} for kind in (fresh, images.others))
     return state, Images(fresh, others, jnp.where(entry == last, 0, entry + 1))
 
 
-def as_seen(theory: Any, images: Images, state: Any, which: int) -> tuple[Any, Any]:
-    """A theory and a state from which an error is measured by the image under map `which`."""
+def as_seen(
+    maps: Maps, images: Images, theory: Sequence[Any], state: Any
+) -> dict[int, tuple[Any, Any]]:
+    """For each record with a map, a theory and a state from which to measure it by its image."""
     weights = _position_of_weights(state)
     assert weights is not None
-    image = (images.renewed | images.others)[weights][which]
-    return theory._replace(form=theory.form._replace(matrix=None)), _Weights(image)
+    pairs = zip(maps.each.items(), (images.renewed | images.others)[weights], strict=True)
+    return {n: (theory[n]._replace(form=one.form), _Weights(image)) for (n, one), image in pairs}
 
 
 def _position_of_weights(state: Any) -> int | None:
     """Among the state's arrays, of which several may be one object; None if they are computed."""
-    jaxpr = jax.make_jaxpr(lambda state: state.weights)(state).jaxpr
+    jaxpr = jax.make_jaxpr(lambda state: readable(state).weights)(state).jaxpr
     return next((n for n, var in enumerate(jaxpr.invars) if var is jaxpr.outvars[0]), None)
 
 
 def _move(
-    maps: Sequence[Map], learner: Learner, images: Any, state: Any, transition: Transition
+    maps: Maps, learner: Learner, images: Any, state: Any, transition: Transition
 ) -> tuple[Any, dict[int, tuple[Array, ...]]]:
     """The next state, and those of `images` that can be moved with it."""
 
@@ -174,13 +190,13 @@ def _move(
         given = transition._replace(features=features, next_features=next_features)
         return learn(learner, state, given)
 
-    vectors = transition.features, transition.next_features
-    jaxpr, shapes = jax.make_jaxpr(update, return_shape=True)(state, *vectors)
+    dtype, vectors = jnp.result_type(transition.reward), []
+    for index in (transition.state, transition.next_state):
+        rows = (lookup(one.table, index, dtype) for one in maps.each.values())
+        vectors.append(Imaged(lookup(maps.features, index, dtype), tuple(rows)))
+    jaxpr, shapes = jax.make_jaxpr(update, return_shape=True)(state, *(v.value for v in vectors))
     args = [Imaged(array, images.get(n)) for n, array in enumerate(jax.tree.leaves(state))]
-    for vector, index in zip(vectors, (transition.state, transition.next_state), strict=True):
-        rows = (lookup(one.table, index, jnp.result_type(vector)) for one in maps)
-        args.append(Imaged(vector, tuple(rows)))
-    results = with_images(jaxpr, args, len(maps))
+    results = with_images(jaxpr, [*args, *vectors], len(maps.each))
     moved = {
         n: tuple(jnp.broadcast_to(new, old.shape).astype(old.dtype) for new, old in pairs)
         for n in images

@@ -101,9 +101,8 @@ def run[State](
     with jax.numpy_dtype_promotion("standard"), jax.transfer_guard("allow"):
         learner = prepared(learner, problem)
         theory = tuple(_prepare(one, problem, learner) for one in named.values())
-        source = for_stepping(problem, learner)
-        maps = maps_of([*named.values()], theory, source, learner)
-        data = Data(source, _checked_key(key), learner, theory, maps=maps)
+        maps = maps_of([*named.values()], theory, problem, learner)
+        data = Data(for_stepping(problem, learner), _checked_key(key), learner, theory, maps=maps)
         plan = Learning(tuple(named), tuple(named.values())), timetable, engine
         inputs, skeleton = flatten(data, lambda leaf: isinstance(leaf, np.ndarray | Array))
         inputs = _on_device(inputs, problem)

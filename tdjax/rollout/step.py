@@ -19,7 +19,7 @@ from tdjax.learners.whitening import with_whitening
 from tdjax.mdp.problem import Problem
 from tdjax.records import Record, Reduction
 from tdjax.rollout.environments import initial_weights, real_dtype, take_step
-from tdjax.rollout.images import Images, Map, as_seen, first_images, learn_with_images
+from tdjax.rollout.images import Images, Maps, as_seen, first_images, learn_with_images
 from tdjax.rollout.learners import learn, readable, reads_weights, weights_shape
 from tdjax.rollout.numpy_fields import indexable
 
@@ -49,7 +49,7 @@ class Data(NamedTuple):
     Attributes:
         key: The seed's key, typed or as its data. None if nothing draws random numbers.
         theory: For each record, what it prepared.
-        maps: For the records that may read images of the weights, by position, what makes those.
+        maps: What makes images of the weights, for the records that may read those.
     """
 
     environment: Any
@@ -57,7 +57,7 @@ class Data(NamedTuple):
     learner: Any
     theory: tuple[Any, ...] = ()
     bound: Bound | None = None
-    maps: dict[int, Map] | None = None
+    maps: Maps | None = None
 
 
 class Carry(NamedTuple):
@@ -113,15 +113,15 @@ class Learning:
         images = None
         if data.maps:
             transition = jax.eval_shape(lambda: take_step(data.environment, env)[1])
-            images = first_images([*data.maps.values()], data.learner, state, transition)
+            images = first_images(data.maps, data.learner, state, transition)
         return Carry(env, state, records, data.bound and data.bound.start(weights), images)
 
     def step(self, data: Data, carry: Carry) -> Carry:
         env, transition = take_step(data.environment, carry.env)
         if data.maps and carry.images:
-            moving = [*data.maps.values()], data.learner, carry.images
+            moving = data.maps, data.learner, carry.images
             state, images = learn_with_images(*moving, carry.state, transition)
-            seen = {n: as_seen(data.theory[n], images, state, i) for i, n in enumerate(data.maps)}
+            seen = as_seen(data.maps, images, data.theory, state)
         else:
             state, images, seen = learn(data.learner, carry.state, transition), None, {}
         records = []

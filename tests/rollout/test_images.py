@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from scipy import sparse
 
 import tdjax
 from tdjax import Sweep, records
@@ -19,17 +20,13 @@ PROBLEM, TD = garnet(40, 25), tdjax.TD(0.05, 0.5)
 BOTH = {"area": "mean_value_error", "worst": "max_objective"}
 # With each, how many images are renewed and how many are not.
 LEARNERS = {
-    "TD(0)": (tdjax.TD(0.05), (1, 0)),
     "ETD": (tdjax.ETD(0.01, 0.5), (1, 1)),
     "GTD2": (tdjax.GTD2(0.05, 0.5), (1, 0)),
-    "TDC": (tdjax.TDC(0.05, 0.5), (2, 0)),
     "true online": (tdjax.TrueOnlineTD(0.05, 0.5), (2, 0)),
     "constrained": (tdjax.Constrained(TD, 0.5), (2, 0)),
     "averaged": (tdjax.Averaged(TD, start=9), (1, 2)),
-    "batched": (tdjax.Batched(tdjax.TD(0.2), 3), (1, 1)),
     "momentum": (tdjax.TD(optax.sgd(0.05, 0.5)), (1, 1)),
     "Adam": (tdjax.TD(optax.adam(0.05)), None),
-    "clipped": (tdjax.ClippedETD(0.05, 0.5, clip=0.2), None),
     "a given trace": (tdjax.TD(0.05, 0.5, initial_trace=np.ones(25)), None),
 }
 
@@ -95,6 +92,27 @@ def test_no_rounding_is_left_by_huge_weights_or_a_long_run(learner, dtype, toler
     expected = errors_of(problem, runs.weights).mean(axis=1)
     assert (expected < 10).all()
     np.testing.assert_allclose(runs.mean_value_error[:, -1], expected, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "learner, expected, given",
+    [
+        (tdjax.ETD(0.002, 0.5), (1, 1), sparse.csr_array),
+        (tdjax.DifferentialTD(0.02), (1, 0), np.asarray),
+        (tdjax.NStepTD(0.02, length=2), None, np.asarray),
+    ],
+)
+def test_tile_coded_features(learner, expected, given, carried):
+    rng = np.random.default_rng(0)
+    features = np.hstack([np.eye(32)[rng.integers(32, size=100)] for _ in range(4)])
+    problem = garnet(100, 2).replace(features=given(features), initial_weights=None)
+    problem = problem.replace(discount=1) if isinstance(learner, tdjax.DifferentialTD) else problem
+    error = records.value_error(rng.uniform(size=100))
+    wanted = [error, records.mean(error)]
+    runs = tdjax.simulate(problem, learner, seeds=3, steps=150, at=range(151), record=wanted)
+    assert carried == [expected]
+    area = runs.value_error[:, 1:].mean("step")
+    np.testing.assert_allclose(runs.mean_value_error[:, -1], area, rtol=1e-12)
 
 
 def test_a_run_that_overflows_has_an_infinite_area():

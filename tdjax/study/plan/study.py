@@ -93,7 +93,7 @@ class Study:
         else:
             kind, source = Replaying, log.reading(source)
             keys = _keys_of_labels(np.asarray(self.seeds)) if takes_key(learner) else None
-        maps = maps_of([*records.values()], theory, source, learner) if self.images else None
+        maps = maps_of([*records.values()], theory, problem, learner) if self.images else None
         return make_job(
             kind(tuple(records), tuple(records.values())),
             Data(source, keys, learner, theory, self._bound, maps),

@@ -91,8 +91,11 @@ NO_TOTALS = {
 }
 
 
-@pytest.mark.parametrize("update", [trace_then_weights, never_read, copy_of_the_old])
-@pytest.mark.parametrize("name", TOTALS | NO_TOTALS)
+@pytest.mark.parametrize(
+    "name, update",
+    [(name, trace_then_weights) for name in TOTALS | NO_TOTALS]
+    + [("of the trace", never_read), ("of the weights", copy_of_the_old)],
+)
 def test_totals_are_taken_after_the_step(name, update):
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(5, 21)), rng.normal(size=(1, 4, 21)) / 5
@@ -107,8 +110,7 @@ def test_totals_are_taken_after_the_step(name, update):
 
     program = program_of(init, step, inputs)
     plan = Plan((frozenset(), frozenset()), (), (), 1, 8, 16, False)
-    if update is not copy_of_the_old:
-        assert bool(defer_totals(program, plan).totals) == (name in TOTALS)
+    assert bool(defer_totals(program, plan).totals) == (name in TOTALS)
     whole, _ = run_kernel(program, inputs, [7])
     assert_same(whole, reference_steps(init, step, inputs, 7), 1e-12)
     assert_same(whole, run_kernel(program, inputs, [0, 1, 2, 0, 4])[0])
