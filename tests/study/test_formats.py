@@ -11,7 +11,9 @@ import tdjax
 from tests.study.formats import studies
 
 FILES = sorted(Path(studies.__file__).parent.glob("*/*.nc"))
-each_file = pytest.mark.parametrize("path", FILES, ids=lambda p: f"{p.parent.name}-{p.stem}")
+# The float32 file has every learner a second time.
+_MARKED = [pytest.param(p, marks=[pytest.mark.slow] * (p.stem == "float32")) for p in FILES]
+each_file = pytest.mark.parametrize("path", _MARKED, ids=lambda p: f"{p.parent.name}-{p.stem}")
 
 
 def assert_as_stored(result, path):

@@ -198,6 +198,7 @@ def test_other_accelerators_old_gpus_and_missing_bindings_are_explained(monkeypa
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+@pytest.mark.slow
 def test_the_driver_is_called_rightly_through_nvidias_bindings(tmp_path):
     here, library = pathlib.Path(__file__).parent, tmp_path / "libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, here / "mock_driver.c"], check=True)

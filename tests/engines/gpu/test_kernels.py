@@ -38,13 +38,13 @@ needs_ptxas = pytest.mark.skipif(
     "name, dtype, lanes",
     [
         ("records", "float64", 1),
-        ("batches and chunks", "float64", 1),
-        ("LSTD, 19 features", "float64", 8),
+        pytest.param("batches and chunks", "float64", 1, marks=pytest.mark.slow),
+        pytest.param("LSTD, 19 features", "float64", 8, marks=pytest.mark.slow),
         ("replay", "float64", 1),
         ("a large table", "float32", 4),
-        ("tiny steps", "float32", 1),
+        pytest.param("tiny steps", "float32", 1, marks=pytest.mark.slow),
         ("100 features", "float64", 32),
-        ("a mean error, 40 features", "float64", 8),
+        pytest.param("a mean error, 40 features", "float64", 8, marks=pytest.mark.slow),
         ("4,096 sparse features", "float64", 1),
     ],
 )

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import tdjax
 from tests.study.cases import assert_same, child, run
 
@@ -18,6 +20,7 @@ def read_with_each_sector_zeroed(path):
             print(error)
 
 
+@pytest.mark.slow
 def test_a_zeroed_sector_never_hangs_or_changes_a_number(path):
     tdjax.save(run(seeds=2, steps=5), path)
     with child(read_with_each_sector_zeroed, path) as process:

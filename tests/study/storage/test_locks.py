@@ -89,6 +89,7 @@ def reopen_after_a_kill(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="It preloads C code.")
+@pytest.mark.slow
 def test_a_save_that_was_cut_short_is_undone(path, tmp_path, monkeypatch):
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library := tmp_path / "no_locks.so"]
     subprocess.run(command, input=NO_LOCKS, text=True, check=True)
