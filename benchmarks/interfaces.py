@@ -1,6 +1,6 @@
 """Time each learner, record and way of calling tdjax, beside a baseline in the same run.
 
-python benchmarks/interfaces.py [learners] [records] [inside] [short] [logs] [start] [peak]
+python benchmarks/interfaces.py [learners] [records] [areas] [inside] [short] [logs] [start] [peak]
 """
 
 import functools
@@ -84,6 +84,27 @@ def records():
     print(f"{'':26}" + "".join(f"{f'{c.states} × {c.features}':>11}" for c in cases))
     for name in columns[0]:
         print(f"{name:26}" + "".join(f"{column[name]:11.2f}" for column in columns), flush=True)
+
+
+def areas():
+    """Millions of updates a second of TD(0.5) over 8 step sizes, alone and with the mean error."""
+    rng, garnet = np.random.default_rng(), tdjax.problems.garnet(states=1000)
+    tiles = np.hstack([np.eye(32)[rng.integers(32, size=1000)] for _ in range(8)])
+    problems = {
+        "rooms, 104 × 36": tdjax.problems.rooms(),
+        "dense, 1,000 × 256": garnet.replace(features=rng.normal(size=(1000, 256)) / 16),
+        "tiles, 1,000 × 256": garnet.replace(features=tiles),
+        "tabular, 1,000": garnet.replace(features=tdjax.features.tabular(1000)),
+        "Mountain Car": tdjax.environments.mountain_car(),
+    }
+    learner = tdjax.TD(tdjax.Sweep(np.geomspace(1e-4, 1e-2, 8)), 0.5)
+    for name, problem in problems.items():
+        steps = 2000 if name == "Mountain Car" else 20_000
+        options = {"seeds": 16, "steps": steps, "at": [steps], "progress": False}
+        call = functools.partial(tdjax.simulate, problem, learner, **options)
+        calls = {r: functools.partial(call, record=r) for r in ("weights", "mean_value_error")}
+        rates = (128 * steps / seconds / 1e6 for seconds in best_times(calls)[0].values())
+        print(f"{name:20}" + "".join(f"{rate:9.2f}" for rate in rates), flush=True)
 
 
 def vmapped(work):
@@ -216,7 +237,9 @@ def peak():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (learners, records, inside, short, logs, start, peak)}
+    parts = {
+        part.__name__: part for part in (learners, records, areas, inside, short, logs, start, peak)
+    }
     for name in sys.argv[1:] or parts:
         print(f"\n{parts[name].__doc__}")
         parts[name]()
