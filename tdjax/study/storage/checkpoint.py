@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +48,16 @@ def study_in(path: Path) -> Description | None:
     Raises:
         ValueError: If the file is in use, or is damaged, or is not a checkpoint.
     """
-    if not path.exists():
-        return None
-    with contextlib.closing(Store(path)) as store:
-        stored = _study_in(store)
+    stored = _peek(path, _study_in)
     return packing.from_bytes(stored) if stored else None
+
+
+def _peek(path: Path, read: Callable[[Store], bytes]) -> bytes:
+    """What `read` takes from a checkpoint; nothing if there is no file yet."""
+    if not path.exists():
+        return b""
+    with contextlib.closing(Store(path)) as store:
+        return read(store)
 
 
 def _study_in(store: Store) -> bytes:
@@ -66,13 +71,7 @@ def as_begun(study: Study, path: Path, team: Team) -> Study:
     def stored() -> Description | None:
         return packing.from_bytes(team.lead(lambda: packing.to_bytes(study_in(path))))
 
-    def index() -> bytes:
-        if not path.exists():
-            return b""
-        with contextlib.closing(Store(path)) as store:
-            return store.read("index")
-
-    if begun := team.lead(index):
+    if begun := team.lead(lambda: _peek(path, lambda store: store.read("index"))):
         study = dataclasses.replace(study, images=packing.from_bytes(begun).get("images", False))
     return with_old_meanings(study, stored, f"The checkpoint {str(path)!r}")
 
