@@ -1,6 +1,7 @@
 """A mean or maximum of an error, kept by images of the weights, is that of the error itself."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +114,22 @@ def test_tile_coded_features(learner, expected, given, carried):
     assert carried == [expected]
     area = runs.value_error[:, 1:].mean("step")
     np.testing.assert_allclose(runs.mean_value_error[:, -1], area, rtol=1e-12)
+
+
+def test_a_replayed_log(carried):
+    log = tdjax.sample(PROBLEM, seeds=2, steps=60)
+    runs = tdjax.replay(PROBLEM, TD, log, record=["weights", "mean_value_error"], at=range(61))
+    assert carried == [(1, 1)]
+    errors = errors_of(PROBLEM, runs.weights[:, 1:])
+    assert np.ptp(errors, axis=1).min() > 0.01
+    np.testing.assert_allclose(runs.mean_value_error[:, -1], errors.mean(axis=1), rtol=1e-12)
+
+
+def test_a_resumed_study_has_the_same_bits(tmp_path):
+    study = functools.partial(tdjax.simulate, PROBLEM, TD, seeds=3, record="mean_value_error")
+    for steps in 13, 77, 200:
+        resumed = study(steps=steps, at=[steps], checkpoint=tmp_path / "saved")
+    xr.testing.assert_equal(resumed, study(steps=200, at=[200]))
 
 
 def test_a_run_that_overflows_has_an_infinite_area():
