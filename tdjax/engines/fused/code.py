@@ -164,16 +164,30 @@ class Code:
         return self.shuffle(halves, range(2 * halves[0].lanes))
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """For each lane of some equal vectors, a power of two of them, the vector of its values."""
+        """For each lane of some equal vectors, a power of two of them, the vector of its values.
 
-        def dealt(joined: Value, count: int) -> list[Value]:
-            if count == 1:
-                return [joined]
-            halves = (self.shuffle([joined], range(first, joined.lanes, 2)) for first in (0, 1))
-            even, odd = (dealt(half, count // 2) for half in halves)
+        No shuffle crosses a block as long as a row. Within 16 bytes, that is the cheap kind.
+        """
+        length = rows[0].lanes
+        count = min(length, len(rows))
+
+        def dealt(vectors: list[Value], width: int) -> list[Value]:
+            if width == 1:
+                return vectors
+            if len(vectors) == 1:
+                halves = ([self.shuffle(vectors, range(i, vectors[0].lanes, 2))] for i in (0, 1))
+            else:
+                size, pairs = vectors[0].lanes, list(zip(vectors[::2], vectors[1::2], strict=True))
+                evens = [
+                    block + i % length + size * (i >= length)
+                    for block in range(0, size, length)
+                    for i in range(0, 2 * length, 2)
+                ]
+                halves = ([self.shuffle(p, [e + i for e in evens]) for p in pairs] for i in (0, 1))
+            even, odd = (dealt(half, width // 2) for half in halves)
             return [column for pair in zip(even, odd, strict=True) for column in pair]
 
-        return dealt(self.join(rows), rows[0].lanes)
+        return dealt([self.join(rows[i::count]) for i in range(count)], length)
 
     def split(self, vector: Value, lanes: int) -> list[Value]:
         """Cut a vector into parts of `lanes` lanes."""
@@ -200,9 +214,11 @@ class Code:
         access = f"load {vector_type(kind, lanes)}, {pointer}, align {size_of(kind)}"
         return self.emit(access + (", !invariant.load !0" if fixed else ""), kind, lanes)
 
-    def store(self, value: Value, pointer: Value) -> None:
+    def store(self, value: Value, pointer: Value, *, pinned: bool = False) -> None:
+        """Write memory. What is `pinned` stays there, and is never moved into a register."""
         value = self.cast("zext", value, "i8") if value.kind == "i1" else value
-        self.lines.append(f"store {value}, {pointer}, align {size_of(value.kind)}")
+        instruction = "store volatile" if pinned else "store"
+        self.lines.append(f"{instruction} {value}, {pointer}, align {size_of(value.kind)}")
 
     def prefetch(self, pointer: Value) -> None:
         """Start to bring a cache line in, for reading."""

@@ -99,7 +99,7 @@ def _arranged(program: Program, plan: Plan) -> Lowered:
     if plan.forwards:
         return forward_loads(lowered, _FORWARDED_BYTES)
     if plan.staggers:
-        lowered = stagger(lowered)
+        lowered = stagger(lowered, plan.varying)
     if plan.draws_ahead:
         ahead = draw_ahead(lowered.step)
         prime, step = prefetch_rows(ahead) if plan.lanes == 1 else ahead

@@ -1,6 +1,7 @@
 """A rough model of the time that a layout takes on a CPU, by which layouts are compared.
 
-The constants are cycles of a Zen 5 core, fitted to timings of the layouts of random sweeps.
+The constants are cycles of a Zen 5 core, fitted to timings of the layouts of random sweeps. Where
+a plan has no permutes, and so half the registers, the corrections were fitted on a Zen 3.
 """
 
 import math
@@ -21,6 +22,8 @@ _CACHE_BYTES, _SECOND_CACHE_BYTES = 40_000, 2**19
 # A finite problem's sampler: the operations that its integer state stands for, and the cycles to
 # queue one draw for a vector of seeds.
 _PLAIN_SAMPLING, _PLAIN_DRAW = 85, 130
+# What a narrower core cannot hide of one draw that is not queued.
+_SCALAR_DRAW = 15
 
 
 class Work(NamedTuple):
@@ -67,6 +70,8 @@ def cycles(plan: Plan, work: Work, shape: tuple[int, ...], threads: int) -> floa
     if plan.lanes > 1 and state_bytes(plan, work.carry) > MAX_STATE_BYTES:
         return math.inf
     samples, sweep = samples_in_lanes(plan, work.carry), is_sweep(plan, work)
+    if samples and not plan.permutes and plan.lanes > _most_sampled(plan, work):
+        return math.inf
     shared = max(work.shared(plan.lane_axes) - _PLAIN_SAMPLING, 0) if sweep else 0
     own = max(work.sampling - _PLAIN_SAMPLING, 0) - shared
     total, live, memory = _updating(plan, work, sweep)
@@ -86,10 +91,17 @@ def cycles(plan: Plan, work: Work, shape: tuple[int, ...], threads: int) -> floa
         # Two settings that share a plain sampler save too little to repay their empty lanes.
         total *= 2 if math.prod(shape[axis] for axis in plan.lane_axes) == 2 and not shared else 1
     if plan.seeds > 1:
-        copying = 1.25 if memory else 1
+        copying = 1.25 if memory and plan.permutes else 1
         total *= copying * min(plan.seeds, shape[plan.seed_axis])
         total += _PLAIN_DRAW + 0.8 * shared
+    elif sweep and not plan.permutes:
+        total += _SCALAR_DRAW
     return -(-plan.tasks(shape) // threads) * (total + 0.01 * plan.lanes)
+
+
+def _most_sampled(plan: Plan, work: Work) -> int:
+    """The lanes that 16 registers can sample for. Each spill takes one of the scarce stores."""
+    return 16 if any(buffer.wide for buffer in work.carry) else max(2 * plan.width, 8)
 
 
 def _updating(plan: Plan, work: Work, sweep: bool) -> tuple[float, int, int]:

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 
 from tdjax.engines.fused import arithmetic, lookups, products
 from tdjax.engines.fused.code import Value, constant
-from tdjax.engines.fused.evaluator import Evaluator, Scope, in_loop, runs_along_rows
+from tdjax.engines.fused.evaluator import (
+    ELEMENTS_A_TURN,
+    Evaluator,
+    Scope,
+    in_loop,
+    runs_along_rows,
+)
 from tdjax.engines.fused.expressions import (
     Assignment,
     Buffer,
@@ -18,8 +24,6 @@ from tdjax.engines.fused.expressions import (
 from tdjax.engines.fused.lowering import Lowered, split_unread
 from tdjax.engines.fused.memory import Place
 from tdjax.engines.fused.schedule import Schedule
-
-_ELEMENTS_A_TURN = 4
 
 
 class Emitter(Evaluator):
@@ -135,10 +139,10 @@ class Emitter(Evaluator):
         own = {var for a in group for var in a.elements[0][0]}
         if not (sums := [e for e in schedule.exprs if e.op == "reduce" and e.param[1] in own]):
             return assignments
+        group = [a for a in group if self.plan.varies(a.buffer)] or group
         places = [self.memory.place(a.buffer) for a in group]
-        totals = self._along_rows(
-            scope, sums, values_of(group), lambda inner: self._write(inner, group, places)
-        )
+        loop = self._side_by_side if self.plan.side_by_side else self._along_rows
+        totals = loop(scope, sums, values_of(group), lambda at: self._write(at, group, places))
         scope.known.update(zip(sums, totals, strict=True))
         return [a for a in assignments if a not in group]
 
@@ -158,7 +162,7 @@ class Emitter(Evaluator):
             if along and len(rest) == 1:
                 turns = self._each_vector(outer, rest[0], roots)
             else:
-                unroll = _ELEMENTS_A_TURN if across and len(rest) == 1 else 1
+                unroll = ELEMENTS_A_TURN if across and len(rest) == 1 else 1
                 turns = self._each_index(outer, rest[0], roots, unroll)
             for inner in turns:
                 nest(inner, rest[1:])
@@ -184,7 +188,10 @@ class Emitter(Evaluator):
                         spot = [*at[:-1], code.binary("add", scope.first, step)]
                         code.store(part, self.memory.address(place, scope.lane or 0, spot))
                 else:
-                    code.store(value, self.memory.address(place, scope.lane or 0, at))
+                    # LLVM would take these into registers, and then spill each more than once.
+                    pinned = across and self.plan.side_by_side and assignment.buffer.wide
+                    address = self.memory.address(place, scope.lane or 0, at)
+                    code.store(value, address, pinned=pinned)
 
     def _patch(self, scope: Scope, fill: Assignment) -> None:
         """Change some elements of a temporary, one after another."""

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 
 from tdjax.engines.fused import arithmetic, lookups
 from tdjax.engines.fused.code import Value, constant, constants, kind_of, size_of
-from tdjax.engines.fused.expressions import (
-    Expr,
-    walk,
-)
+from tdjax.engines.fused.expressions import Buffer, Expr, walk
 from tdjax.engines.fused.memory import Lane, Memory, Place
+from tdjax.engines.fused.pipelining import drawn_rows
 
 _MAX_UNROLLED_VECTORS = 8
 _WAYS = 4
 _MAX_UNROLLED_TERMS = 64
+ELEMENTS_A_TURN, _MAX_UNROLLED_ELEMENTS = 4, 16
+_LINE_BYTES, _BYTES_AHEAD = 64, 512
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Scope:
         bound: The loop variables in force.
         span: The loop variable that runs along vectors of `width` lanes from `first`, of which
             `count` are inside the array.
+        soon: The tables, and the rows of them, that a loop along this run's rows should fetch into
+            the cache for a later run.
     """
 
     known: dict[Expr, Value]
@@ -40,6 +42,7 @@ class Scope:
     first: Value = constant(0, "i32")
     width: int = 1
     count: int = 1
+    soon: Sequence[tuple[Buffer, Value]] = ()
 
     def within(self, var: Expr, index: Value) -> "Scope":
         """The scope of one turn of a loop over single elements."""
@@ -102,12 +105,22 @@ class Evaluator:
             yield replace(scope, known=dict(scope.known), lane=scope.lane or 0)
             return
         cells = {e: code.variable(scope.known[e]) for e in ready if scope.known[e].lanes > 1}
-        with self.memory.each_lane() as lane:
+        with code.loop(self.plan.lanes) as lane:
             known = dict(scope.known)
             for expr, cell in cells.items():
                 kind = known[expr].kind
                 known[expr] = code.load(code.offset(cell, lane, size_of(kind)), kind)
-            yield replace(scope, known=known, lane=lane)
+            rows = drawn_rows(in_loop(scope, roots))
+            soon = [self._later_row(table, cells[row], lane) for table, row in rows if row in cells]
+            yield replace(scope, known=known, lane=lane, soon=soon)
+
+    def _later_row(self, table: Buffer, indices: Value, lane: Value) -> tuple[Buffer, Value]:
+        """Where the row of a lane soon to come starts. `indices` points to every lane's."""
+        code, lanes, place = self.code, self.plan.lanes, self.memory.place(table, rows=True)
+        ahead = min(-(-_BYTES_AHEAD // place.strides[0]), lanes // 2)
+        later = code.binary("and", code.binary("add", lane, ahead), lanes - 1)
+        row = code.load(code.offset(indices, later, 4), "i32")
+        return table, self.memory.address(place, later, [row, constant(0)])
 
     def _each_index(
         self, scope: Scope, var: Expr, roots: Sequence[Expr], unroll: int = 1
@@ -127,7 +140,11 @@ class Evaluator:
         code, size = self.code, var.param
         width = self.plan.vector_length(size)
 
-        def at(first: Value, count: int) -> Scope:
+        def at(start: Value, offset: int, count: int) -> Scope:
+            first = code.cast("trunc", code.binary("add", start, offset), "i32")
+            for table, row in scope.soon:
+                if table.shape[1] == size and offset * table.dtype.itemsize % _LINE_BYTES == 0:
+                    code.prefetch(code.offset(row, first, table.dtype.itemsize))
             known = scope.known | {var: code.binary("add", first, constants(range(width)))}
             return Scope(known, scope.lane, scope.bound | {var}, var, first, width, count)
 
@@ -142,10 +159,9 @@ class Evaluator:
         looped = size - size % (_WAYS * width) if size > _MAX_UNROLLED_VECTORS * width else 0
         if looped:
             with code.loop(looped, step=_WAYS * width) as index:
-                firsts = (code.binary("add", index, way * width) for way in range(_WAYS))
-                yield from together([at(code.cast("trunc", i, "i32"), width) for i in firsts])
+                yield from together([at(index, way * width, width) for way in range(_WAYS)])
         rest = range(looped, size, width)
-        yield from together([at(constant(i, "i32"), min(width, size - i)) for i in rest])
+        yield from together([at(constant(0), i, min(width, size - i)) for i in rest])
 
     # Reading.
 
@@ -187,6 +203,8 @@ class Evaluator:
 
     def _reduce(self, scope: Scope, expr: Expr) -> Value:
         (body,), var = expr.args, expr.param[1]
+        if self.plan.side_by_side and scope.lane is None and self.plan.varies(expr):
+            return self._side_by_side(scope, [expr])[0]
         along = scope.span is None and not self._across_runs(scope, expr)
         if along and runs_along_rows(scope, var, [body]):
             return self._along_rows(scope, [expr])[0]
@@ -211,6 +229,25 @@ class Evaluator:
         for inner in self._each_index(scope, var, [body], unroll):
             for one, total in zip(scopes, totals, strict=True):
                 total.take(one.within(var, inner.known[var]))
+        return [total.result() for total in totals]
+
+    def _side_by_side(
+        self,
+        scope: Scope,
+        sums: Sequence[Expr],
+        others: Sequence[Expr] = (),
+        write: Callable[[Scope], None] = lambda _: None,
+    ) -> list[Value]:
+        """As `_along_rows`, with a run in each lane."""
+        plan, var, roots = self.plan, sums[0].param[1], [*(e.args[0] for e in sums), *others]
+        # Each register of runs is a chain already. Together they may take a quarter of them all.
+        ways = min(max((8 if plan.permutes else 4) // plan.registers, 1), _WAYS)
+        totals = [_Total(self, expr, plan.lanes, ways) for expr in sums]
+        unroll = var.param if var.param <= _MAX_UNROLLED_ELEMENTS else ELEMENTS_A_TURN
+        for inner in self._each_index(scope, var, roots, unroll):
+            for total in totals:
+                total.take(inner)
+            write(inner)
         return [total.result() for total in totals]
 
     def _along_rows(

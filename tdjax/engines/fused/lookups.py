@@ -1,5 +1,6 @@
 """Reading a table at a different index in each lane, faster than a hardware gather."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,7 +10,9 @@ from tdjax.engines.fused.memory import Memory, c_strides
 from tdjax.engines.fused.operands import Packed, Table
 from tdjax.engines.fused.plan import Plan, power_of_two
 
-_MAX_ROW_BYTES = 64
+_MAX_ROW_BYTES, _MAX_ROWS = 64, 2**29  # So 32 bits can count the 8-byte words of a table.
+# A load can put this much into any part of a register, which spares the costly shuffles.
+_PIECE_BYTES = 16
 
 
 def moving_axis(load: Expr) -> int | None:
@@ -29,7 +32,8 @@ def packs(plan: Plan, expressions: Iterable[Expr]) -> dict[Expr, list[Expr]]:
             continue
         as_vector = plan.can_permute(table, axis) if plan.varies(index) else plan.varies(table)
         # An index that reads no input counts through a log, which is read once and in order.
-        if not as_vector and table.dtype.itemsize >= 4 and index.reads:
+        fits = table.dtype.itemsize >= 4 and table.shape[axis] <= _MAX_ROWS
+        if not as_vector and fits and index.reads:
             # Tables that are swept differently stay apart, or their copy would span both sweeps.
             swept = frozenset().union(*(plan.axes[i] for i in table.reads))
             groups[index, table.shape[axis], swept].append(expr)
@@ -54,18 +58,24 @@ def read_packed(memory: Memory, row: list[Expr], index: Value) -> list[Value]:
         )
     )
     base = memory.pointers(packed, memory.plan.varies(row[0].param))
-    starts = [
-        code.offset(base(lane), i, packed.row_bytes) for lane, i in enumerate(code.scalars(index))
-    ]
+    # An address can hold a factor of 8 for nothing. The rest is taken in all the lanes at once.
+    words = code.scalars(code.binary("mul", index, packed.row_bytes // 8))
+    starts = [code.offset(base(lane), word, 8) for lane, word in enumerate(words)]
     fields = [(packed.offset(number), kind_of(load.dtype)) for number, load in enumerate(row)]
     if index.lanes == 1:
         return [code.load(code.offset(starts[0], at), kind, fixed=True) for at, kind in fields]
-    words = packed.row_bytes // 8
-    columns = code.transpose([code.load(start, "i64", words, fixed=True) for start in starts])
+    piece = min(packed.row_bytes, _PIECE_BYTES)
+
+    @functools.cache
+    def columns(first: int, size: int) -> list[Value]:
+        places = (code.offset(start, first) for start in starts)
+        return code.transpose(
+            [code.load(p, f"i{8 * size}", piece // size, fixed=True) for p in places]
+        )
 
     def field(at: int, kind: str) -> Value:
-        word = code.binary("lshr", columns[at // 8], 8 * (at % 8))
-        return code.cast("bitcast", code.cast("trunc", word, f"i{8 * size_of(kind)}"), kind)
+        size = size_of(kind)
+        return code.cast("bitcast", columns(at - at % piece, size)[at % piece // size], kind)
 
     return [field(at, kind) for at, kind in fields]
 

@@ -99,6 +99,23 @@ def _loads_from(readers: list[Assignment], state: list[Assignment]) -> list[Expr
     return [e for e in everything_under(readers) if e.op == "load" and e.param in buffers]
 
 
+def drawn_rows(exprs: Iterable[Expr]) -> list[tuple[Buffer, Expr]]:
+    """The large tables of which some expressions read a row that a lookup has just chosen."""
+    return [(table, row) for table, row in _large_rows(exprs) if _looks_up(row)]
+
+
+def _large_rows(exprs: Iterable[Expr]) -> list[tuple[Buffer, Expr]]:
+    loads = (e for e in exprs if e.op == "load" and e.param.source is not None)
+    rows = (e for e in loads if len(e.args) == 2 and e.args[1].op == "var" and not e.args[0].free)
+    return [
+        *dict.fromkeys((e.param, e.args[0]) for e in rows if e.param.nbytes >= MIN_PREFETCHED_BYTES)
+    ]
+
+
+def _looks_up(index: Expr) -> bool:
+    return any(e.op == "load" and e.args for e in walk([index]))
+
+
 def prefetch_rows(ahead: Pipelined) -> Pipelined:
     """Fetch into the cache the rows of large tables that the next step's draw has chosen.
 
@@ -106,16 +123,13 @@ def prefetch_rows(ahead: Pipelined) -> Pipelined:
     """
     held, step = {assignment.buffer for assignment in ahead.prime}, list(ahead.step)
     drawn = {a.buffer: a.elements[0][1] for a in step if a.buffer in held}
-    loads = (e for e in walk(values_of(step)) if e.op == "load" and e.param.source is not None)
-    rows = (e for e in loads if len(e.args) == 2 and e.args[1].op == "var")
-    for table, row in dict.fromkeys((e.param, e.args[0]) for e in rows):
+    for table, row in _large_rows(walk(values_of(step))):
         state = [e for e in walk([row]) if e.op == "load" and e.param.source is None]
-        known = state and not row.free and held.issuperset(e.param for e in state)
-        large = table.nbytes >= MIN_PREFETCHED_BYTES
+        known = state and held.issuperset(e.param for e in state)
         hosts = [n for n, a in enumerate(step) if a.buffer.shape == table.shape[1:]]
-        if known and large and hosts and (host := step[hosts[0]]).buffer.wide:
+        if known and hosts and (host := step[hosts[0]]).buffer.wide:
             later = substituted([assign(table, row)], {e: drawn[e.param] for e in state})
-            if not any(e.op == "load" and e.args for e in walk(values_of(later))):
+            if not _looks_up(*values_of(later)):
                 continue  # No lookup chooses it afresh, so this step has just read that row.
             ((index, value),) = host.elements
             args = (*values_of(later), value)

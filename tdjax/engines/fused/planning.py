@@ -14,13 +14,21 @@ from tdjax.engines.fused.cycles import (
     samples_in_lanes,
     state_bytes,
 )
-from tdjax.engines.fused.expressions import Unsupported, everything_under, values_of, walk
+from tdjax.engines.fused.expressions import (
+    Expr,
+    Unsupported,
+    everything_under,
+    needs,
+    values_of,
+    walk,
+)
 from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.lowering import split_unread
 from tdjax.engines.fused.pipelining import MIN_PREFETCHED_BYTES, shared_part
 from tdjax.engines.fused.plan import Plan
 from tdjax.engines.fused.products import as_product
 from tdjax.engines.fused.schedule import Schedule
+from tdjax.engines.fused.staggering import stagger
 from tdjax.engines.program import Program
 
 # Axes up to this long are unrolled, one register an element with a run in each lane...
@@ -39,6 +47,7 @@ _MAX_LANE_READS = 512
 _OUTER_CACHE_BYTES = 2**22
 # With more registers of runs side by side, the partial sums of a dot product would spill.
 _MAX_SIDE_BY_SIDE = 4
+_HELD_IN_REGISTERS = 4
 
 # A task that takes seeds in turn copies each one's state in and out, and queues each drawn value.
 _SEEDS_IN_TURN, _MAX_PARKED_BYTES, _MAX_QUEUES = (4, 8, 16), 2**14, 32
@@ -61,16 +70,22 @@ def plan_for_cpu(
         _seed_axis(program, axes),
     )
 
-    def best(plans: list[Plan], limit: int, work: Work) -> Plan:
+    def best(plans: list[Plan], limit: int, work: Work, only_side_by_side: bool = False) -> Plan:
         work = work._replace(carry=list(map(Graph(limit).buffer, program.carry, program.reads)))
-        varied = (v for p in plans for v in _variants(p._replace(limit=limit), work, seed_axis))
-        return min(varied, key=lambda plan: cycles(plan, work, shape, threads))
+        varied = [v for p in plans for v in _variants(p._replace(limit=limit), work, seed_axis)]
+        beside = [plan for plan in varied if plan.side_by_side and only_side_by_side]
+        return min(beside or varied, key=lambda plan: cycles(plan, work, shape, threads))
 
     limit = _ALONG_ROWS if _solves_a_large_system(program) else _ACROSS_RUNS
     work = _work(program, best(plans, limit, Work([])), plans, seed_axis)
     plan = best(plans, limit, work)
     if plan.lanes < plan.width <= shape[-1] and work.factors:
         plan = best([p for p in plans if p.lanes >= p.width], limit, work)
+    if not plan.permutes and work.sampling and not work.factors:
+        # With 16 registers a sweep's state spills. It is better kept in memory from the start.
+        beside = best(plans, _ALONG_ROWS, work, only_side_by_side=True)
+        if beside.side_by_side and _suits_memory(beside, program):
+            return overlapped(beside, program)
     gathers, arithmetic = _count(plan, program)
     scalar = plan.lanes == 1 and not work.after_a_pass
     gathering = gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER) and plan.seeds == 1
@@ -94,9 +109,11 @@ def overlapped(plan: Plan, program: Program) -> Plan:
     prefetches = plan.lanes == 1 and max(tables, default=0) >= MIN_PREFETCHED_BYTES
     long = prefetches or plan.registers >= 4
     all_vary = all(plan.varies(buffer) for buffer in lowered.carry if buffer.wide)
+    # One sum and one factor for each register of runs fit beside each other; more would spill.
+    one_sum = sum(e.op == "reduce" and plan.varies(e) for e in everything_under(lowered.step)) == 1
     return plan._replace(
         draws_ahead=long and not samples_in_lanes(plan, lowered.carry),
-        staggers=plan.lanes == 1 or (all_vary and not plan.side_by_side),
+        staggers=plan.lanes == 1 or one_sum or (all_vary and not plan.side_by_side),
     )
 
 
@@ -138,14 +155,28 @@ def _variants(plan: Plan, work: Work, seed_axis: int | None) -> Iterator[Plan]:
     if not is_sweep(plan, work) or seed_axis not in plan.task_axes:
         return
     layouts = [plan]
-    vectors = {len(b.shape) for b in work.carry if b.wide and plan.varies(b)} == {1}
-    fills = plan.width <= plan.lanes <= _MAX_SIDE_BY_SIDE * plan.width
-    if vectors and fills and not any(map(plan.varies, work.rows)):
+    own = [buffer for buffer in work.carry if buffer.wide and plan.varies(buffer)]
+    swept, most = list(filter(plan.varies, work.rows)), _MAX_SIDE_BY_SIDE
+    if not (plan.permutes or work.factors) and len(own) > 1:
+        # Each vector's factor and sum take registers too, and so does each swept row.
+        most = 1 if swept and len(own) > 2 else 2
+    fills = plan.width <= plan.lanes <= most * plan.width
+    readable = all(plan.can_stage(table) and not plan.permutes for table in swept)
+    if {len(buffer.shape) for buffer in own} == {1} and fills and readable:
         layouts.append(plan._replace(side_by_side=True))
         yield layouts[-1]
     if state_bytes(plan, work.carry) <= _MAX_PARKED_BYTES:
         for layout, seeds in itertools.product(layouts, _SEEDS_IN_TURN):
             yield layout._replace(seeds=seeds, seed_axis=seed_axis)
+
+
+def _suits_memory(plan: Plan, program: Program) -> bool:
+    """Whether vectors side by side beat both registers and vectors along the features."""
+    lowered = plan.lower(program)
+    longest = max(buffer.shape[0] for buffer in lowered.carry if buffer.wide)
+    one_pass = bool(stagger(lowered, plan.varying).finish)
+    near = state_bytes(plan, lowered.carry) <= _MAX_PARKED_BYTES
+    return near and (longest > _ACROSS_RUNS or (one_pass and longest > _HELD_IN_REGISTERS))
 
 
 def _work(program: Program, plan: Plan, plans: list[Plan], seed_axis: int | None) -> Work:
@@ -212,10 +243,13 @@ def _fitting_lanes(plan: Plan, program: Program) -> int:
 
 
 def _count(plan: Plan, program: Program) -> tuple[int, int]:
-    """The elements of matrices that a step fetches a lane at a time, and its real arithmetic."""
+    """The elements of matrices that a step fetches a lane at a time, and its arithmetic on them."""
     gathers = arithmetic = 0
+    from_rows: set[Expr] = set()
     for expr in everything_under(plan.lower(program).step):
-        if expr.dtype.kind == "f":
+        if (expr.op == "load" and len(expr.args) > 1) or not from_rows.isdisjoint(needs(expr)):
+            from_rows.add(expr)
+        if expr.dtype.kind == "f" and expr in from_rows:
             arithmetic += {"add": 1, "sub": 1, "mul": 1, "fma": 2}.get(expr.op, 0)
         if expr.op == "load" and len(expr.args) > 1 and not expr.free:
             moving = [axis for axis, index in enumerate(expr.args) if plan.varies(index)]

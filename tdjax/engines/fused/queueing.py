@@ -17,6 +17,7 @@ from tdjax.engines.fused.lowering import Lowered
 from tdjax.engines.fused.memory import Memory
 from tdjax.engines.fused.pipelining import shared_part
 from tdjax.engines.fused.rewriting import assign, load, scalar_like, substituted
+from tdjax.engines.fused.staggering import stagger
 
 # The queues share the first cache with the features. Shorter blocks change seeds too often.
 _QUEUE_BYTES, _SHORTEST_BLOCK = 2**14, 32
@@ -46,6 +47,8 @@ class QueueEmitter(Emitter):
         reads = {expr: load(queue, (position,)) for expr, queue in self.queues.items()}
         onward = assign(self.cursor, Graph(0).op("add", position, seeds))
         self.updates = dataclasses.replace(lowered, step=[*substituted(self.rest, reads), onward])
+        if self.plan.staggers:
+            self.updates = stagger(self.updates, self.plan.varying)
 
     @contextlib.contextmanager
     def task(self, number: Value) -> Iterator[None]:

@@ -26,10 +26,15 @@ from tdjax.engines.fused.rewriting import (
 )
 
 
-def stagger(lowered: Lowered) -> Lowered:
-    """The program with its steps staggered, or as it is if they cannot be."""
+def stagger(lowered: Lowered, varying: frozenset[int]) -> Lowered:
+    """The program with its steps staggered, or as it is if they cannot be.
+
+    Args:
+        varying: The inputs that differ among the lanes.
+    """
     step = [a for a in lowered.step if source_of_copy(a) is not a.buffer]
-    vectors = [a for a in step if a.buffer.wide]
+    # What the lanes share is written once for all of them, so in a loop of its own.
+    vectors = [a for a in step if a.buffer.wide and (varying & a.buffer.reads or not varying)]
     sums = _sums_over(vectors, step)
     waiting = [a for a in vectors if not set(walk(a.exprs)).isdisjoint(sums)]
     if not waiting:
@@ -38,6 +43,8 @@ def stagger(lowered: Lowered) -> Lowered:
     totalled = state_read_by(lowered.totals)
     start, finish = _split(step, {a.buffer for a in waiting} | unread | totalled)
     ending = [a for a in finish if a.buffer not in unread]
+    if not {a.buffer for a in ending} <= {a.buffer for a in vectors}:
+        return lowered
     # The fence keeps a product from fusing into a sum, which would then round it differently.
     ended = {a.buffer: _fenced(a.elements[0][1]) for a in ending}
     given = {e: ended[e.param] for e in everything_under(start) if _loads(e) and e.param in ended}
@@ -51,7 +58,9 @@ def _sums_over(vectors: list[Assignment], step: list[Assignment]) -> list[Expr]:
     """The reductions that read the vectors; none unless one loop can make every read of them."""
     buffers, exprs = {a.buffer for a in vectors}, list(everything_under(step))
     shapes = {buffer.shape for buffer in buffers}
-    if len(shapes) != 1 or any(_loads(expr) and expr.param.fill for expr in exprs):
+    fills = [expr.param.fill for expr in exprs if _loads(expr) and expr.param.fill]
+    patched = any(fill.patches for fill in fills)
+    if len(shapes) != 1 or patched or not buffers.isdisjoint(state_read_by(fills)):
         return []
     sums = [e for e in exprs if e.op == "reduce" and not buffers.isdisjoint(_loaded(e))]
     places = {vectors[0].elements[0][0], *((total.param[1],) for total in sums)}

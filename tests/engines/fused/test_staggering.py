@@ -1,5 +1,7 @@
 """Staggered steps give the bits of plain ones, however time is cut into stretches."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -70,13 +72,60 @@ def test_staggering_changes_no_bit(update, monkeypatch):
         return *update(w, e, table[time % 4], s), time + 1
 
     program = program_of(init, step, inputs)
-    assert bool(stagger(lower_program(program, 16)).finish) == (update in STAGGERED)
+    assert bool(stagger(lower_program(program, 16), frozenset()).finish) == (update in STAGGERED)
     whole, _ = run_kernel(program, inputs, [7])
     assert_same(whole, reference_steps(init, step, inputs, 7), 1e-12)
     assert_same(whole, run_kernel(program, inputs, [0, 1, 2, 0, 4])[0])
     monkeypatch.setenv("TDJAX_CACHE_DIR", "")
-    monkeypatch.setattr(cpu, "stagger", lambda lowered: lowered)
+    monkeypatch.setattr(cpu, "stagger", lambda lowered, _: lowered)
     assert_same(whole, run_kernel(program_of(init, step, inputs), inputs, [7])[0])
+
+
+def shared_sum_and_own_sum(w, e, x, s):
+    return w, e + 0.1 * (1 - x @ e) * x, s * 0.5 + jnp.sum(jnp.sin(s * e))
+
+
+def shared_trace_backwards(w, e, x, s):
+    e = 0.5 * e + x * e[0]
+    return w + (s - x @ w) * 0.1 * jnp.cos(e)[::-1], e, s
+
+
+LAYOUTS = [{}, {"side_by_side": True}, {"side_by_side": True, "seeds": 4, "seed_axis": 1}]
+OF_SWEEPS = {trace_then_weights: True, two_sums: True, never_read: True, old_trace: False}
+OF_SWEEPS |= {shared_sum_and_own_sum: False, shared_trace_backwards: False}
+
+
+@pytest.mark.parametrize(
+    "update, layout",
+    [(trace_then_weights, layout) for layout in LAYOUTS[1:]]
+    + list(zip(OF_SWEEPS, itertools.cycle(LAYOUTS))),
+)
+def test_staggering_a_sweep_changes_no_bit(update, layout, monkeypatch):
+    """The settings differ in w and s. They share e, unless an update mixes those into it."""
+    size = 7 if layout.get("seeds") else 19
+    table = np.random.default_rng(0).normal(size=(1, 1, 5, size)) / size**0.5
+    inputs = np.linspace(0.1, 0.9, 7)[:, None], np.arange(3, dtype=np.uint32)[None], table
+
+    def init(setting, key, table):
+        return setting * table[0], table[1], setting, key
+
+    def step(now, _, __, table):
+        w, e, s, key = now
+        return *update(w, e, 2 * table[(key >> 9) % 5], s), key * 69069 + 12345
+
+    def carry(lengths, staggers):
+        plan = Plan(axes, (0,), (1,), 8, 4, 3, False, staggers=staggers)._replace(**layout)
+        monkeypatch.setattr(cpu, "plan_for_cpu", lambda *_: plan)
+        program = program_of(init, step, inputs, rank=2)
+        assert bool(stagger(plan.lower(program), plan.varying).finish) == OF_SWEEPS[update]
+        return run_kernel(program, inputs, lengths, rank=2)[0]
+
+    monkeypatch.setenv("TDJAX_CACHE_DIR", "")
+    axes = cpu.swept_axes(inputs, 2)
+    staggered = carry([0, 1, 2, 0, 4], staggers=True)
+    assert_same(staggered, carry([7], staggers=False))
+    last_seed = inputs[0][:, 0], inputs[1][:, 2], table[0]
+    assert_same([a[:, 2] for a in staggered], reference_steps(init, step, last_seed, 7), 1e-12)
 
 
 # Each gives the next s and total, from the old weights and the new vectors.

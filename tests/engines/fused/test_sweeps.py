@@ -182,6 +182,26 @@ def test_long_vectors_side_by_side_against_numpy(dtype, tolerance, plans):
         np.testing.assert_allclose(own.mean_value_error[-1], mean, tolerance)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [("float64", 1e-10), ("float32", 1e-4)])
+def test_swept_matrices_lie_side_by_side_in_narrow_registers(dtype, tolerance, monkeypatch):
+    made = []
+
+    def plan_for_cpu(program, axes, shape, *_):
+        made.append(planning.plan_for_cpu(program, axes, shape, 32, 1))
+        return made[-1]
+
+    monkeypatch.setattr(cpu, "plan_for_cpu", plan_for_cpu)
+    monkeypatch.setattr(cpu, "_once", lambda make, *arguments: make(*arguments))
+    matrices = Sweep(np.random.default_rng(0).normal(size=(15, 9, 6)) / 3, name="matrix")
+    problem, learner = random_problem(9, 6).replace(features=matrices), tdjax.ETD(0.01, 0.5)
+    ours, theirs = (
+        simulate(problem, learner, record="weights", dtype=dtype, engine=e)
+        for e in ("fused", "xla")
+    )
+    assert made[0].side_by_side and made[0].staggers and made[0].seeds > 1
+    xr.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
 def test_a_few_step_sizes_share_their_sampling(plans):
     learner = tdjax.TD(Sweep(np.geomspace(1e-3, 1e-2, 5), name="size"), 0.5)
     simulate(problems.garnet(60, features=6), learner, record="weights", seeds=64)
