@@ -107,7 +107,7 @@ def sweeps(features):
     }
 
 
-@pytest.mark.parametrize("features, seeds", [(5, 3), (21, 1)])
+@pytest.mark.parametrize("features, seeds", [(5, 3), pytest.param(21, 1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", sweeps(1))
 def test_engines_agree_on_sweeps(name, features, seeds):
     problem, learner = sweeps(features)[name]

@@ -151,7 +151,8 @@ def test_integer_arithmetic(dtype):
 
 @pytest.mark.parametrize(
     "length, runs, shared",
-    [(2, 9, ""), (5, 1, ""), (4, 17, "m"), (19, 5, "v"), (19, 9, "mi"), (75, 2, "")],
+    [(2, 9, ""), (5, 1, ""), (19, 9, "mi")]
+    + [pytest.param(*c, marks=pytest.mark.slow) for c in [(4, 17, "m"), (19, 5, "v"), (75, 2, "")]],
 )
 def test_array_operations(length, runs, shared):
     rng = np.random.default_rng(length)

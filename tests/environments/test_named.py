@@ -81,6 +81,7 @@ def test_cart_pole_values_agree_with_rollouts():
     np.testing.assert_allclose(exact.features[:, :-1].std(axis=0), 1, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_off_policy_lstd_finds_the_cart_poles_values_at_each_point_of_a_sweep():
     pole = environments.cart_pole(behavior_std=0.5, target_std=Sweep([0.3, 0.5]))
     runs = tdjax.simulate(pole, tdjax.LSTD(), seeds=4, steps=400_000, at=[0, 400_000])

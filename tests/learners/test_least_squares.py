@@ -51,6 +51,7 @@ def test_weights_are_zero_before_any_update_and_nan_after_overflow(x64):
         (tdjax.LSPE(), "float32", 4 * 10**6, 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_weights_stay_least_norm_over_a_long_run(learner, dtype, steps, tolerance):
     options = {"record": ["weights"], "at": [steps], "dtype": dtype, "progress": False}
     runs = tdjax.simulate(cycle(DEPENDENT), learner, seeds=1, steps=steps, **options)

@@ -29,6 +29,7 @@ def final(problem, learner, record, steps=STEPS, **options):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.slow
 def test_no_real_direction_is_dropped(dtype):
     matrices, ranks = [POLYNOMIAL, RADIAL, DEPENDENT], [10, 10, 9]
     bases = [

@@ -77,6 +77,7 @@ def test_runs_begin_in_start_or_else_the_stationary_distribution(problem, expect
 
 
 @pytest.mark.parametrize("seed", [0, 2**31, 2**32 - 1])
+@pytest.mark.slow
 def test_a_path_depends_on_no_jax_setting(seed):
     expected, rewards = path(GARNET, raw(seed)), walk(GARNET, raw(seed), 50).reward
     assert not np.array_equal(expected, path(GARNET, raw(seed ^ 1)))

@@ -95,6 +95,7 @@ def test_collision():
     assert_array_equal(problem.features.values.sum(axis=2), np.full((50, 8), 3))
 
 
+@pytest.mark.slow
 def test_collision_gives_the_errors_of_the_published_study():
     learners = {"TD(0)": TD(2**-5), "TD(1)": TD(2**-9, 1), "ETD(0)": ETD(2**-8)}
     problem, record = problems.collision(matrices=50), [records.mean("value_error")]

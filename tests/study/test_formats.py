@@ -11,8 +11,8 @@ import tdjax
 from tests.study.formats import studies
 
 FILES = sorted(Path(studies.__file__).parent.glob("*/*.nc"))
-# The float32 file has every learner a second time.
-_MARKED = [pytest.param(p, marks=[pytest.mark.slow] * (p.stem == "float32")) for p in FILES]
+# The files named for a dtype have every learner.
+_MARKED = [pytest.param(p, marks=[pytest.mark.slow] * p.stem.startswith("float")) for p in FILES]
 each_file = pytest.mark.parametrize("path", _MARKED, ids=lambda p: f"{p.parent.name}-{p.stem}")
 
 

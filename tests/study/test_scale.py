@@ -173,6 +173,7 @@ def test_overflowed_runs_count_as_large(copies):
 
 
 @pytest.mark.parametrize("mode, saved", [("summary", True), ("stream", False)])
+@pytest.mark.slow
 def test_the_budget_holds_when_records_far_exceed_it(tmp_path, monkeypatch, mode, saved):
     monkeypatch.setattr(windows, "_SLAB_BYTES", 2**18)
 

@@ -36,6 +36,7 @@ def study(scale, offset, exponent):
 
 
 @pytest.mark.parametrize("schedule", [(2, 100, 1), (0.5, 100, 0.6), (0.003, 1, 0)])
+@pytest.mark.slow
 def test_covariances_match_simulation_on_random_problems(schedule):
     problem, learner, runs = study(*schedule)
     for prediction in (

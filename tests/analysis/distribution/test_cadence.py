@@ -28,6 +28,7 @@ def sticky(seed, sampling):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_exact_moments_match_simulation_on_random_problems(case):
     sampling, wrap = CASES[case]
     problem = along_problems(sticky(seed, sampling) for seed in range(6))

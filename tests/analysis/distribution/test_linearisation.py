@@ -64,6 +64,7 @@ def settled_problems():
     ],
     ids=lambda learner: type(learner).__name__,
 )
+@pytest.mark.slow
 def test_limit_laws_match_simulation_on_random_problems(learner):
     problem, at = settled_problems(), [4000]
     runs = tdjax.simulate(problem, learner, seeds=800, steps=4000, at=at, record="weights")

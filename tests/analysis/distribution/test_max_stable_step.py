@@ -36,6 +36,7 @@ def test_the_limit_is_where_the_radius_first_reaches_one(seed):
         assert kronecker_radius(case.problem, case.interest, share * limit) < 1
 
 
+@pytest.mark.slow
 def test_with_traces_the_moments_settle_below_the_limit_and_explode_above():
     problem, settings = many(acyclic=True)
     limits = analysis.max_stable_step(problem, ETD(0.1, **settings)).values

@@ -14,6 +14,7 @@ def small_chains(monkeypatch):
 
 
 @pytest.mark.parametrize("learner", [ETD(0.01), ETD(0.01, 0.4)])
+@pytest.mark.slow
 def test_approximate_moments_match_simulation_on_random_problems(learner, small_chains):
     problem = along_problems(random_problem(seed, states=3).problem for seed in range(4))
     at, record = [2, 20, 150], ["weights", "value_error"]

@@ -68,6 +68,7 @@ def test_transient_states_move_weights_that_no_others_do():
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_moments_match_simulation_on_random_problems(traced):
     problem, settings = many(acyclic=traced)
     learner = ETD(0.02, **settings) if traced else TD(0.05, interest=settings["interest"])

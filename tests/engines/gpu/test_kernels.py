@@ -191,6 +191,7 @@ def test_running_ahead_changes_no_bit_wherever_the_chunks_end(x64):
         (1000, 1024, (32, 32)),
     ],
 )
+@pytest.mark.slow
 def test_the_state_stays_in_registers(x64, states, features, lanes):
     program, inputs, shape = job_of(study(garnet(states, features), ETD, "value_error"))
     program, _ = choice.for_kernel(program, 4096)

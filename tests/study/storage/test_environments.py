@@ -48,6 +48,7 @@ class Jittered(NamedTuple):
         return {"weights": state["weights"] + change, "key": key}
 
 
+@pytest.mark.slow
 def test_ones_own_environment_and_learner_resume_rerun_and_combine(path, tmp_path, work):
     options = {"learner": Jittered(0.01), "problem": Drift(), "record": "value_error", "seeds": 4}
     run(checkpoint=path, **options, steps=20)
