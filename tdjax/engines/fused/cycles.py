@@ -22,8 +22,9 @@ _CACHE_BYTES, _SECOND_CACHE_BYTES = 40_000, 2**19
 # A finite problem's sampler: the operations that its integer state stands for, and the cycles to
 # queue one draw for a vector of seeds.
 _PLAIN_SAMPLING, _PLAIN_DRAW = 85, 130
-# What a narrower core cannot hide of one draw that is not queued.
-_SCALAR_DRAW = 15
+# Without AVX-512: what draws that are not queued add to a sweep, and the state at which taking
+# seeds in turn has its full cost.
+_SCALAR_SAMPLING, _COPIED_BYTES = 1.2, 2**13
 
 
 class Work(NamedTuple):
@@ -91,11 +92,11 @@ def cycles(plan: Plan, work: Work, shape: tuple[int, ...], threads: int) -> floa
         # Two settings that share a plain sampler save too little to repay their empty lanes.
         total *= 2 if math.prod(shape[axis] for axis in plan.lane_axes) == 2 and not shared else 1
     if plan.seeds > 1:
-        copying = 1.25 if memory and plan.permutes else 1
+        copying = 1 + 0.25 * min(memory / (1 if plan.permutes else _COPIED_BYTES), 1)
         total *= copying * min(plan.seeds, shape[plan.seed_axis])
         total += _PLAIN_DRAW + 0.8 * shared
     elif sweep and not plan.permutes:
-        total += _SCALAR_DRAW
+        total *= _SCALAR_SAMPLING
     return -(-plan.tasks(shape) // threads) * (total + 0.01 * plan.lanes)
 
 

@@ -47,7 +47,8 @@ _MAX_LANE_READS = 512
 _OUTER_CACHE_BYTES = 2**22
 # With more registers of runs side by side, the partial sums of a dot product would spill.
 _MAX_SIDE_BY_SIDE = 4
-_HELD_IN_REGISTERS = 4
+# Without AVX-512, vectors of more than the first lie so; and swept rows up to the second.
+_HELD_IN_REGISTERS, _MAX_SWEPT_ROW = 4, 64
 
 # A task that takes seeds in turn copies each one's state in and out, and queues each drawn value.
 _SEEDS_IN_TURN, _MAX_PARKED_BYTES, _MAX_QUEUES = (4, 8, 16), 2**14, 32
@@ -161,7 +162,8 @@ def _variants(plan: Plan, work: Work, seed_axis: int | None) -> Iterator[Plan]:
         # Each vector's factor and sum take registers too, and so does each swept row.
         most = 1 if swept and len(own) > 2 else 2
     fills = plan.width <= plan.lanes <= most * plan.width
-    readable = all(plan.can_stage(table) and not plan.permutes for table in swept)
+    longest = 0 if plan.permutes else _MAX_SWEPT_ROW
+    readable = all(plan.can_stage(table) and table.shape[1] <= longest for table in swept)
     if {len(buffer.shape) for buffer in own} == {1} and fills and readable:
         layouts.append(plan._replace(side_by_side=True))
         yield layouts[-1]
