@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    if argv is None:
+    if whole_process := argv is None:
         # Importing JAX, pandas and matplotlib makes a million lasting objects, and the collector
         # would spend a quarter of a short command walking over them, then again at exit.
         gc.set_threshold(500_000)
@@ -93,6 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             from tdjax.cli import commands
 
+            if whole_process:
+                gc.freeze()
             commands.BY_NAME[name](**arguments)
             sys.stdout.flush()
     except BrokenPipeError:

@@ -115,13 +115,11 @@ def report(result: Path, output: Path | None, csv: Path | None, overwrite: bool)
 
     require_apart(output, [result, csv])
     require_apart(csv, [result])
-    with netcdf.checked(result) as runs:
+    with netcdf.checked(result, _MOST_LOADED) as runs:
         if not ({"diverged_at", "diverged_fraction"} & set(runs) and runs.sizes.get("step")):
             raise ValueError(f"{result} is not a result of `tdjax run`, `simulate` or `replay`.")
         for path in (output, csv):
             require_apart(path, running.inputs_of(runs, result))
-        if runs.nbytes <= _MOST_LOADED:
-            runs = runs.load()
         parts = entries.of_result(runs := _with_seeds(runs))
         rows = results_table.all_rows(parts, intervals=True)
         html = page.render(runs, parts, rows, result.stem).encode()

@@ -178,7 +178,8 @@ def _upper_bound(shares: np.ndarray, axes: int, tail: float) -> np.ndarray:
         margins.append(least + (1 - least) * quantile - estimate)
         variances.append(means.var(axis=-1) / size)
     # Each margin holds the noise of single runs already, so the other dimensions add only the rest.
-    noise = shares.var(axis=sampled) / math.prod(shares.shape[-axes:])
+    spread = estimate * (1 - estimate) if shares.dtype == bool else shares.var(axis=sampled)
+    noise = spread / math.prod(shares.shape[-axes:])
     own = np.maximum(np.array(variances) - noise, 0) * special.ndtri(tail) ** 2
     squares = np.square(margins) + own.sum(axis=0) - own
     return np.minimum(estimate + np.sqrt(squares.max(axis=0)), widest)

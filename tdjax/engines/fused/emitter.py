@@ -1,6 +1,7 @@
 """Emitting assignments as vector code: the steps of a task, in place where that is safe."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -141,8 +142,8 @@ class Emitter(Evaluator):
             return assignments
         group = [a for a in group if self.plan.varies(a.buffer)] or group
         places = [self.memory.place(a.buffer) for a in group]
-        loop = self._side_by_side if self.plan.side_by_side else self._along_rows
-        totals = loop(scope, sums, values_of(group), lambda at: self._write(at, group, places))
+        write = functools.partial(self._write, group=group, places=places)
+        totals = self._in_one_loop(scope, sums, values_of(group), write)
         scope.known.update(zip(sums, totals, strict=True))
         return [a for a in assignments if a not in group]
 

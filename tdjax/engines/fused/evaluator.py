@@ -105,7 +105,7 @@ class Evaluator:
             yield replace(scope, known=dict(scope.known), lane=scope.lane or 0)
             return
         cells = {e: code.variable(scope.known[e]) for e in ready if scope.known[e].lanes > 1}
-        with code.loop(self.plan.lanes) as lane:
+        with self.memory.each_lane() as lane:
             known = dict(scope.known)
             for expr, cell in cells.items():
                 kind = known[expr].kind
@@ -114,11 +114,11 @@ class Evaluator:
             soon = [self._later_row(table, cells[row], lane) for table, row in rows if row in cells]
             yield replace(scope, known=known, lane=lane, soon=soon)
 
-    def _later_row(self, table: Buffer, indices: Value, lane: Value) -> tuple[Buffer, Value]:
+    def _later_row(self, table: Buffer, indices: Value, lane: Lane) -> tuple[Buffer, Value]:
         """Where the row of a lane soon to come starts. `indices` points to every lane's."""
         code, lanes, place = self.code, self.plan.lanes, self.memory.place(table, rows=True)
         ahead = min(-(-_BYTES_AHEAD // place.strides[0]), lanes // 2)
-        later = code.binary("and", code.binary("add", lane, ahead), lanes - 1)
+        later = code.binary("and", code.binary("add", constant(ahead), lane), lanes - 1)
         row = code.load(code.offset(indices, later, 4), "i32")
         return table, self.memory.address(place, later, [row, constant(0)])
 
@@ -203,12 +203,13 @@ class Evaluator:
 
     def _reduce(self, scope: Scope, expr: Expr) -> Value:
         (body,), var = expr.args, expr.param[1]
-        if self.plan.side_by_side and scope.lane is None and self.plan.varies(expr):
-            return self._side_by_side(scope, [expr])[0]
         along = scope.span is None and not self._across_runs(scope, expr)
-        if along and runs_along_rows(scope, var, [body]):
-            return self._along_rows(scope, [expr])[0]
+        if self._is_side_by_side(scope, expr) or (along and runs_along_rows(scope, var, [body])):
+            return self._in_one_loop(scope, [expr])[0]
         return self._in_turn([scope], expr)[0]
+
+    def _is_side_by_side(self, scope: Scope, total: Expr) -> bool:
+        return self.plan.side_by_side and scope.lane is None and self.plan.varies(total)
 
     def _in_turn(self, scopes: Sequence[Scope], expr: Expr) -> list[Value]:
         """Take a reduction one term at a time, in each of some scopes that differ only in place."""
@@ -231,26 +232,7 @@ class Evaluator:
                 total.take(one.within(var, inner.known[var]))
         return [total.result() for total in totals]
 
-    def _side_by_side(
-        self,
-        scope: Scope,
-        sums: Sequence[Expr],
-        others: Sequence[Expr] = (),
-        write: Callable[[Scope], None] = lambda _: None,
-    ) -> list[Value]:
-        """As `_along_rows`, with a run in each lane."""
-        plan, var, roots = self.plan, sums[0].param[1], [*(e.args[0] for e in sums), *others]
-        # Each register of runs is a chain already. Together they may take a quarter of them all.
-        ways = min(max((8 if plan.permutes else 4) // plan.registers, 1), _WAYS)
-        totals = [_Total(self, expr, plan.lanes, ways) for expr in sums]
-        unroll = var.param if var.param <= _MAX_UNROLLED_ELEMENTS else ELEMENTS_A_TURN
-        for inner in self._each_index(scope, var, roots, unroll):
-            for total in totals:
-                total.take(inner)
-            write(inner)
-        return [total.result() for total in totals]
-
-    def _along_rows(
+    def _in_one_loop(
         self,
         scope: Scope,
         sums: Sequence[Expr],
@@ -258,20 +240,29 @@ class Evaluator:
         write: Callable[[Scope], None] = lambda _: None,
     ) -> list[Value]:
         """Take reductions over one variable in one loop, in which `write` may use `others`."""
-        code, var, roots = self.code, sums[0].param[1], [*(e.args[0] for e in sums), *others]
-        varies, width = self.plan.varies(sums[0]), self.plan.vector_length(var.param)
-        across, vectors = (
-            self.plan.lanes if scope.lane is None and varies else 1,
-            -(-var.param // width),
-        )
-        ways = 1 if vectors <= 2 else 2 if vectors <= _MAX_UNROLLED_VECTORS else _WAYS
-        partials = [code.allocate(across * width * e.dtype.itemsize) for e in sums]
-        for one in self._each_lane(scope, roots, varies):
-            totals = [_Total(self, expr, width, ways) for expr in sums]
-            for inner in self._each_vector(one, var, roots):
+        code, plan, var = self.code, self.plan, sums[0].param[1]
+        roots = [*(expr.args[0] for expr in sums), *others]
+
+        def over(turns: Iterator[Scope], lanes: int, ways: int) -> list[_Total]:
+            totals = [_Total(self, expr, lanes, ways) for expr in sums]
+            for inner in turns:
                 for total in totals:
                     total.take(inner)
                 write(inner)
+            return totals
+
+        if self._is_side_by_side(scope, sums[0]):
+            # Each register of runs is a chain already. Together they may take a quarter of all.
+            ways = min(max((8 if plan.permutes else 4) // plan.registers, 1), _WAYS)
+            unroll = var.param if var.param <= _MAX_UNROLLED_ELEMENTS else ELEMENTS_A_TURN
+            totals = over(self._each_index(scope, var, roots, unroll), plan.lanes, ways)
+            return [total.result() for total in totals]
+        varies, width = plan.varies(sums[0]), plan.vector_length(var.param)
+        across, vectors = plan.lanes if scope.lane is None and varies else 1, -(-var.param // width)
+        ways = 1 if vectors <= 2 else 2 if vectors <= _MAX_UNROLLED_VECTORS else _WAYS
+        partials = [code.allocate(across * width * e.dtype.itemsize) for e in sums]
+        for one in self._each_lane(scope, roots, varies):
+            totals = over(self._each_vector(one, var, roots), width, ways)
             for total, partial in zip(totals, partials, strict=True):
                 lane = (one.lane or 0) if across > 1 else 0
                 code.store(total.result(), code.offset(partial, lane, width * size_of(total.kind)))

@@ -31,8 +31,8 @@ def packs(plan: Plan, expressions: Iterable[Expr]) -> dict[Expr, list[Expr]]:
         if plan.striped and len(table.shape) == 2:
             continue
         as_vector = plan.can_permute(table, axis) if plan.varies(index) else plan.varies(table)
-        # An index that reads no input counts through a log, which is read once and in order.
         fits = table.dtype.itemsize >= 4 and table.shape[axis] <= _MAX_ROWS
+        # An index that reads no input counts through a log, which is read once and in order.
         if not as_vector and fits and index.reads:
             # Tables that are swept differently stay apart, or their copy would span both sweeps.
             swept = frozenset().union(*(plan.axes[i] for i in table.reads))

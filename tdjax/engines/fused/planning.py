@@ -176,9 +176,10 @@ def _suits_memory(plan: Plan, program: Program) -> bool:
     """Whether vectors side by side beat both registers and vectors along the features."""
     lowered = plan.lower(program)
     longest = max(buffer.shape[0] for buffer in lowered.carry if buffer.wide)
-    one_pass = bool(stagger(lowered, plan.varying).finish)
-    near = state_bytes(plan, lowered.carry) <= _MAX_PARKED_BYTES
-    return near and (longest > _ACROSS_RUNS or (one_pass and longest > _HELD_IN_REGISTERS))
+    if longest <= _HELD_IN_REGISTERS or state_bytes(plan, lowered.carry) > _MAX_PARKED_BYTES:
+        return False
+    # Vectors short enough to unroll gain only if a step can pass over them once.
+    return longest > _ACROSS_RUNS or bool(stagger(lowered, plan.varying).finish)
 
 
 def _work(program: Program, plan: Plan, plans: list[Plan], seed_axis: int | None) -> Work:

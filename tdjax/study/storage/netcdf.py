@@ -92,12 +92,12 @@ def load(path: FilePath, *, lazy: bool = False) -> "xr.Dataset":
 
 
 @contextlib.contextmanager
-def checked(path: FilePath) -> Iterator["xr.Dataset"]:
-    """Open a file lazily, having read it through once to check it."""
+def checked(path: FilePath, most_loaded: int = 0) -> Iterator["xr.Dataset"]:
+    """Open a file, having read it through once to check it. Past `most_loaded` bytes it is lazy."""
     with contextlib.ExitStack() as stack:
         result, checksum = _open(path, stack)
         with reading(path):
-            _require_intact(result, checksum)
+            _require_intact(result.load() if result.nbytes <= most_loaded else result, checksum)
         yield result
 
 
