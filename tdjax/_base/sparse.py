@@ -146,6 +146,19 @@ def dense(vector: Vector) -> Array:
     return total
 
 
+def clip(vector: Vector, bound: Array) -> Array | Sparse:
+    """A vector with each entry held to [-bound, bound]. It stays sparse if that is cheaper."""
+    if not (isinstance(vector, Sparse) and len(vector.indices) ** 2 <= vector.size):
+        return jnp.clip(dense(vector), -bound, bound)
+    # The values at a repeated index are clipped as one, in the first of their places.
+    same = vector.indices[:, None] == vector.indices[None, :]
+    totals = jnp.sum(jnp.where(same, vector.values[None, :], 0), axis=1)
+    repeats = jnp.any(same & jnp.tri(len(same), k=-1, dtype=bool), axis=1)
+    return dataclasses.replace(
+        vector, values=jnp.where(repeats, 0, jnp.clip(totals, -bound, bound))
+    )
+
+
 def dot(a: Vector, b: Vector) -> Array:
     """Sum of products along the last axis. A GPU would run a float32 matmul in TF32."""
     if isinstance(a, Sum):

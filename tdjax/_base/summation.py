@@ -79,18 +79,21 @@ def outer(a: Array, b: Array) -> Array:
     return a[:, None] * b[None, :]
 
 
-def _rescale(vector: Array, extra: Array | float = -0.0) -> tuple[Array, Array]:
-    """A factor after which the entries can be squared safely, and its inverse."""
-    info = jnp.finfo(vector.dtype)
+def _squares(vector: Array, extra: Array | None = None) -> tuple[Array, Array, Array]:
+    """The sum of squares after a factor that keeps it in range, that factor, and its inverse."""
+
+    def after(factor: Array | float) -> Array:
+        total = jnp.sum(jnp.square(vector * factor))
+        return total if extra is None else total + jnp.square(extra * factor)
+
+    info, plain = jnp.finfo(vector.dtype), after(1)
     # Powers of two scale exactly, and choosing among three is cheaper than dividing.
-    limit, shrink = 2.0 ** (info.maxexp * 3 // 8), 2.0 ** -(info.maxexp * 5 // 8)
-    size = jnp.sum(jnp.abs(vector)) + extra
-    large, small = size > limit, size < 1 / limit
-    one = jnp.ones_like(size)
-    return (
-        jnp.where(large, shrink, jnp.where(small, 1 / shrink, one)),
-        jnp.where(large, 1 / shrink, jnp.where(small, shrink, one)),
-    )
+    limit, shrink = 2.0 ** (info.maxexp * 3 // 4), 2.0 ** -(info.maxexp * 5 // 8)
+    large, small, one = plain > limit, plain < 1 / limit, jnp.ones_like(plain)
+    factor = jnp.where(large, shrink, jnp.where(small, 1 / shrink, one))
+    inverse = jnp.where(large, 1 / shrink, jnp.where(small, shrink, one))
+    # The choice lets a kernel skip the second pass.
+    return jnp.where(large | small, after(factor), plain), factor, inverse
 
 
 @jax.custom_jvp
@@ -105,11 +108,10 @@ def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return root, tangents[0] * (0.5 / jnp.where(root == 0, jnp.inf, root))
 
 
-def norm(vector: Array, extra: Array | float = 0.0) -> Array:
+def norm(vector: Array, extra: Array | None = None) -> Array:
     """Euclidean norm of all entries and one `extra` (not negative), finite if the true norm is."""
-    factor, inverse = _rescale(vector, extra)
-    scaled, extra = vector * factor, extra * factor
-    return _root(jnp.sum(scaled * scaled) + extra * extra) * inverse
+    squares, _, inverse = _squares(vector, extra)
+    return _root(squares) * inverse
 
 
 def project(vector: Array, radius: Array) -> tuple[Array, Array]:
@@ -117,9 +119,8 @@ def project(vector: Array, radius: Array) -> tuple[Array, Array]:
 
     Any finite vector is projected correctly, even one whose norm overflows.
     """
-    factor, _ = _rescale(vector)
+    squares, factor, _ = _squares(vector)
     scaled, bound = vector * factor, radius * factor
-    squares = jnp.sum(scaled * scaled)
     outside = squares > bound * bound
     # The root of 0 has no derivative, so it is never taken.
     length = jnp.sqrt(jnp.where(outside, squares, 1))

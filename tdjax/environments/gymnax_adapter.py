@@ -105,7 +105,7 @@ class Gymnax(Pytree):
             features=here,
             reward=jnp.asarray(reward, dtype).reshape(()),
             discount=jnp.where(ended, 0, as_array(self.discount, dtype)),
-            next_features=choose(ended, fresh[2], there),
+            next_features=choose(ended, following[2], there),
             ratio=ratio,
             target_prob=target_prob,
             action=action,

@@ -8,12 +8,10 @@ from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tdjax._base import checks
+from tdjax._base import checks, sparse
 from tdjax._base.pytree import as_array, static
-from tdjax._base.sparse import dense
 from tdjax._base.transition import Transition
 from tdjax._base.types import Numbers
 from tdjax.learners.base import td_error
@@ -43,19 +41,22 @@ class ClippedETD(ETD):
     clip: Numbers
     clipped: Literal["trace", "increment"] = static(default="trace")
 
-    takes_sparse: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.one_of(self.clipped, "`clipped`", ("trace", "increment"))
         self._set(clip=checks.reals(self.clip, "clip", positive=True))
 
+    @property
+    def takes_sparse(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """Whether `Sparse` features make a step cheaper: a trace is clipped whole."""
+        return self.traceless
+
     def direction(self, at: TDState, transition: Transition) -> Direction:
-        trace, bound = dense(at.traces.trace), as_array(self.clip, at.weights.dtype)
+        trace, bound = at.traces.trace, as_array(self.clip, at.weights.dtype)
         error = transition.ratio * td_error(at.weights, transition)
         if self.clipped == "trace":
-            return [(error, jnp.clip(trace, -bound, bound))]
-        return [(jnp.clip(error * trace, -bound, bound),)]
+            return [(error, sparse.clip(trace, bound))]
+        return [(sparse.clip(error * trace, bound),)]
 
 
 class PerturbedETD(ClippedETD):
@@ -78,6 +79,7 @@ class PerturbedETD(ClippedETD):
     perturbation: Numbers
 
     takes_minibatches: ClassVar[bool] = False
+    takes_sparse: ClassVar[bool] = False  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def __post_init__(self) -> None:
         super().__post_init__()

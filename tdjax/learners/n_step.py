@@ -1,8 +1,10 @@
 """n-step TD."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,7 +12,7 @@ from jaxtyping import Array, Float
 
 from tdjax._base import checks
 from tdjax._base.pytree import lookup, static
-from tdjax._base.sparse import dot
+from tdjax._base.sparse import Sparse, dense, dot
 from tdjax._base.summation import Clock, no_roundoff
 from tdjax._base.sweep import settings
 from tdjax._base.transition import Transition
@@ -26,14 +28,14 @@ class Pending(NamedTuple):
     """The last n states, in a ring, each with the part of its return that has been seen.
 
     Attributes:
-        features: x.
+        features: x, a row for each state. Within a run on sparse features they are `Sparse`.
         rewards: The discounted sum of the rewards since.
         discounts: The product of the discounts since, which is 0 once the episode has ended.
         ratios: The state's interest, times the ratios since.
         oldest: The row that the next state replaces.
     """
 
-    features: Float[Array, "length features"]
+    features: Float[Array, "length features"] | Sparse
     rewards: Float[Array, " length"]
     discounts: Float[Array, " length"]
     ratios: Float[Array, " length"]
@@ -74,8 +76,6 @@ class NStepTD(Traceless):
     length: Numbers
     longest: int = static(init=False, repr=False)
 
-    takes_sparse: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if checks.is_traced(self.length):
@@ -96,9 +96,10 @@ class NStepTD(Traceless):
 
     def update(self, state: NStepState, transition: Transition) -> NStepState:
         """Learn from one transition."""
-        step = conform(transition, state.weights, sparse=False)
+        step = conform(transition, state.weights, sparse=isinstance(state.pending.features, Sparse))
         pending = self._extend(state.pending, step, dot(state.weights, step.next_features))
-        x, rewards, discount, ratio = (lookup(part, pending.oldest) for part in pending[:4])
+        oldest = jax.tree.map(lambda part: lookup(part, pending.oldest), pending[:4])
+        x, rewards, discount, ratio = oldest
         error = rewards + dot(discount * step.next_features - x, state.weights)
         weights, roundoff, optimizer = self.move(
             (state.weights, state.roundoff, state.optimizer_state),
@@ -117,9 +118,40 @@ class NStepTD(Traceless):
         if step.truncated is not None:
             reward += jnp.where(step.truncated, step.discount * next_value, 0)
         return Pending(
-            lax.dynamic_update_index_in_dim(pending.features, step.features, row, 0),
+            jax.tree.map(
+                lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, row, 0),
+                pending.features,
+                step.features,
+            ),
             jnp.where(new, 0, pending.rewards) + discounts * reward,
             discounts * unless_truncated(step, step.discount, dtype),
             jnp.where(new, interest, pending.ratios) * jnp.where(discounts == 0, 1, step.ratio),
             cycles.advance(pending.oldest, self.length)[0],
         )
+
+
+def with_rings_for[State](state: State, transition: Callable[[], Transition]) -> State:
+    """A first state whose pending features, if any, take the form of those in a transition.
+
+    `init` cannot know how many features are active. Only the shapes in `transition()` are used.
+    """
+
+    def ring(rows: Any) -> Any:
+        if not isinstance(x := transition().features, Sparse):
+            return rows
+        return jax.tree.map(lambda part: jnp.zeros((len(rows), *part.shape), part.dtype), x)
+
+    return _map_rings(ring, state)
+
+
+def with_dense_rings[State](state: State) -> State:
+    """A state in the form that `init` gives."""
+    return _map_rings(lambda x: jax.vmap(dense)(x) if isinstance(x, Sparse) else x, state)
+
+
+def _map_rings(function: Callable[[Any], Any], state: Any) -> Any:
+    def change(node: Any) -> Any:
+        pending = isinstance(node, Pending)
+        return node._replace(features=function(node.features)) if pending else node
+
+    return jax.tree.map(change, state, is_leaf=lambda node: isinstance(node, Pending))

@@ -21,6 +21,7 @@ from tdjax.engines.in_jit import run_program
 from tdjax.engines.meshes import without_explicit_axes
 from tdjax.engines.program import trace_procedure
 from tdjax.engines.scan import Timetable
+from tdjax.learners.n_step import with_dense_rings
 from tdjax.rollout.environments import for_stepping, real_dtype, require_environment
 from tdjax.rollout.images import maps_of
 from tdjax.rollout.learners import is_own
@@ -159,7 +160,7 @@ def _run(
     def once(*inputs: Array) -> tuple[Any, dict[str, Array]]:
         program = trace_procedure(learning, data, list(map(jax.typeof, inputs)))
         results, count = run_program(program, timetable, inputs, engine), len(program.carry)
-        state = program.skeleton.fill(results[:count]).state
+        state = with_dense_rings(program.skeleton.fill(results[:count]).state)
         return state, dict(zip(program.names, results[count:], strict=True))
 
     return without_explicit_axes(once, *inputs)

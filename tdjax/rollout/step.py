@@ -14,7 +14,8 @@ from jax import Array
 from tdjax._base.protocols import Environment, Learner, init_state, is_key, takes_key
 from tdjax._base.transition import Transition
 from tdjax.engines.jaxprs import primitives_in
-from tdjax.learners.base import for_problem, solves
+from tdjax.learners.base import for_problem, solves, takes_sparse
+from tdjax.learners.n_step import with_rings_for
 from tdjax.learners.whitening import with_whitening
 from tdjax.mdp.problem import Problem
 from tdjax.records import Record, Reduction
@@ -110,10 +111,13 @@ class Learning:
             if isinstance(record, Reduction):
                 _require_no_solve(record, theory, data.learner, state)
         records = tuple(record.start(theory, readable(state)) for record, theory in pairs)
-        images = None
-        if data.maps:
-            transition = jax.eval_shape(lambda: take_step(data.environment, env)[1])
-            images = first_images(data.maps, data.learner, state, transition)
+
+        def transition() -> Transition:
+            return jax.eval_shape(lambda: take_step(data.environment, env)[1])
+
+        images = data.maps and first_images(data.maps, data.learner, state, transition())
+        if not images and takes_sparse(data.learner):
+            state = with_rings_for(state, transition)
         return Carry(env, state, records, data.bound and data.bound.start(weights), images)
 
     def step(self, data: Data, carry: Carry) -> Carry:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -248,6 +248,19 @@ class Code:
         self.lines += [f"br {condition}, label %{body}, label %{after}", f"{body}:"]
         yield
         self.lines += [f"br label %{repeat or after}", f"{after}:"]
+
+    def computed_when(
+        self, condition: Value, compute: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """Values that are computed only if `condition` holds, and must otherwise go unused."""
+        self.begin(before := self.label())
+        with self.when(condition):
+            values = compute()
+            self.begin(last := self.label())
+        return [
+            self.emit(f"phi {v.type} [{v.text}, %{last}], [poison, %{before}]", v.kind, v.lanes)
+            for v in values
+        ]
 
     @contextlib.contextmanager
     def loop(self, stop: Value | int, start: Value | int = 0, step: int = 1) -> Iterator[Value]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tdjax.engines.fused import arithmetic, lookups, products
 from tdjax.engines.fused.code import Value, constant
@@ -18,13 +18,15 @@ from tdjax.engines.fused.expressions import (
     Assignment,
     Buffer,
     Expr,
+    Guard,
     Loop,
     Patch,
     values_of,
 )
+from tdjax.engines.fused.guards import find_guards
 from tdjax.engines.fused.lowering import Lowered, split_unread
 from tdjax.engines.fused.memory import Place
-from tdjax.engines.fused.schedule import Schedule
+from tdjax.engines.fused.schedule import Pass, Schedule
 
 
 class Emitter(Evaluator):
@@ -77,8 +79,9 @@ class Emitter(Evaluator):
     def run(self, assignments: Sequence[Assignment]) -> None:
         """Carry out assignments as if all at once: each reads what the buffers held before."""
         schedule, memory = Schedule(self.plan, assignments), self.memory
-        outer = self.packs, memory.homes
+        outer = self.packs, self.guards, memory.homes
         self.packs, memory.homes = lookups.packs(self.plan, schedule.exprs), schedule.homes
+        self.guards = find_guards(schedule) if self.plan.branches else {}
         memory.side_by_side |= products.summed_products(self.plan, schedule.exprs)
         scope = Scope({}, 0 if self.plan.lanes == 1 else None)
         for task in schedule.tasks:
@@ -88,12 +91,36 @@ class Emitter(Evaluator):
                 self._assign(scope, schedule, loop.start)
                 self._repeat(loop)
             else:
-                if group := schedule.writes(task):
-                    self._write_wide(scope, group, [memory.place(fill.buffer) for fill in group])
-                for fill in task:
-                    self._patch(scope, fill)
+                self._fill(scope, schedule, task)
         self._assign(scope, schedule, assignments)
-        self.packs, memory.homes = outer
+        self.packs, self.guards, memory.homes = outer
+
+    def _fill(self, scope: Scope, schedule: Schedule, fills: Pass) -> None:
+        roots = [expr for fill in fills for expr in fill.exprs]
+        with self._only_if(scope, self.guards.get(fills[0], ()), roots) as inner:
+            if group := schedule.writes(fills):
+                places = [self.memory.place(fill.buffer) for fill in group]
+                guard = self._changes_only_if(schedule, group[0]) if len(group) == 1 else ()
+                with self._only_if(inner, guard, values_of(group)) as innermost:
+                    self._write_wide(innermost, group, places)
+            for fill in fills:
+                self._patch(inner, fill)
+
+    def _changes_only_if(self, schedule: Schedule, assignment: Assignment) -> tuple[Guard, ...]:
+        guard = self.plan.branches and schedule.changes_only_if(assignment)
+        return (guard,) if guard else ()
+
+    @contextlib.contextmanager
+    def _only_if(
+        self, scope: Scope, guards: Sequence[Guard], roots: Sequence[Expr]
+    ) -> Iterator[Scope]:
+        """A block that loops over `roots`, and is skipped unless some lane needs it."""
+        with contextlib.ExitStack() as branches:
+            for guard in guards:
+                self._hoist(scope, roots)
+                branches.enter_context(self.code.when(self._is_needed(scope, guard)))
+                scope = scope.past(guard)
+            yield scope
 
     def _repeat(self, loop: Loop) -> None:
         code, lanes = self.code, self.plan.lanes if self.plan.varies(loop.buffer) else 1
@@ -112,20 +139,20 @@ class Emitter(Evaluator):
         alike = defaultdict(list)
         for assignment in assignments:
             if assignment.buffer.wide and assignment.elements:
-                alike[assignment.buffer.shape, self.plan.varies(assignment.buffer)].append(
-                    assignment
-                )
+                buffer, guard = assignment.buffer, self._changes_only_if(schedule, assignment)
+                alike[buffer.shape, self.plan.varies(buffer), guard].append(assignment)
         # Matrices are made from vectors, and varying arrays from shared ones, so they go first.
-        groups = [alike[key] for key in sorted(alike, key=lambda key: (-len(key[0]), -key[1]))]
-        spares = []
-        for number, group in enumerate(groups):
+        keys = sorted(alike, key=lambda key: (-len(key[0]), -key[1], -len(key[2])))
+        groups, spares = [alike[key] for key in keys], []
+        for number, (group, (*_, guard)) in enumerate(zip(groups, keys, strict=True)):
             places = [memory.place(assignment.buffer) for assignment in group]
             for i, assignment in enumerate(group):
                 if _read_later(scope, schedule, assignment, groups[number:]):
                     spare = memory.reserve(assignment.buffer, memory.interleaves(assignment.buffer))
                     spares.append((places[i], spare))
-                    places[i] = spare
-            self._write_wide(scope, group, places)
+                    places[i], guard = spare, ()
+            with self._only_if(scope, guard, values_of(group)) as inner:
+                self._write_wide(inner, group, places)
         for place, spare in spares:
             memory.copy(place, spare)
         for assignment in assignments:
@@ -137,8 +164,7 @@ class Emitter(Evaluator):
     ) -> list[Assignment]:
         """Write the vectors over whose own variable sums are taken, with those. Return the rest."""
         group = [a for a in assignments if a.buffer.wide and a.elements]
-        own = {var for a in group for var in a.elements[0][0]}
-        if not (sums := [e for e in schedule.exprs if e.op == "reduce" and e.param[1] in own]):
+        if not (group and (sums := schedule.sums_in_writes)):
             return assignments
         group = [a for a in group if self.plan.varies(a.buffer)] or group
         places = [self.memory.place(a.buffer) for a in group]

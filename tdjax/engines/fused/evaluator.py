@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from tdjax.engines.fused import arithmetic, lookups
 from tdjax.engines.fused.code import Value, constant, constants, kind_of, size_of
-from tdjax.engines.fused.expressions import Buffer, Expr, walk
+from tdjax.engines.fused.expressions import Assignment, Buffer, Expr, Guard, walk
+from tdjax.engines.fused.guards import Guards
 from tdjax.engines.fused.memory import Lane, Memory, Place
 from tdjax.engines.fused.pipelining import drawn_rows
 
@@ -33,6 +34,7 @@ class Scope:
             `count` are inside the array.
         soon: The tables, and the rows of them, that a loop along this run's rows should fetch into
             the cache for a later run.
+        passed: The guards that have been branched on.
     """
 
     known: dict[Expr, Value]
@@ -43,10 +45,15 @@ class Scope:
     width: int = 1
     count: int = 1
     soon: Sequence[tuple[Buffer, Value]] = ()
+    passed: frozenset[Guard] = frozenset()
 
     def within(self, var: Expr, index: Value) -> "Scope":
         """The scope of one turn of a loop over single elements."""
         return replace(self, known=self.known | {var: index}, bound=self.bound | {var})
+
+    def past(self, guard: Guard) -> "Scope":
+        """The scope inside a branch."""
+        return replace(self, known=dict(self.known), passed=self.passed | {guard})
 
 
 class Evaluator:
@@ -55,14 +62,23 @@ class Evaluator:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.code, self.plan = memory, memory.code, memory.plan
         self.packs: dict[Expr, list[Expr]] = {}
+        self.guards: Guards = {}
 
     def values(self, scope: Scope, roots: Sequence[Expr]) -> list[Value]:
         """Emit what is still needed to know `roots`."""
         known = scope.known
-        for expr in walk(roots, lambda e: () if e in known or e.op == "reduce" else e.args):
+
+        def operands(expr: Expr) -> Sequence[Expr]:
+            apart = expr in known or expr.op == "reduce" or self._next_guard(scope, expr)
+            return () if apart else expr.args
+
+        for expr in walk(roots, operands):
             if expr in known:
                 continue
-            if expr.op == "const":
+            if guard := self._next_guard(scope, expr):
+                alike = [e for e in walk(roots, operands) if self._next_guard(scope, e) == guard]
+                self._guarded(scope, guard, alike)
+            elif expr.op == "const":
                 known[expr] = constant(expr.param, kind_of(expr.dtype))
             elif expr.op == "reduce":
                 known[expr] = self._reduce(scope, expr)
@@ -71,6 +87,35 @@ class Evaluator:
             else:
                 known[expr] = self._apply(scope, expr)
         return [known[root] for root in roots]
+
+    # Branching.
+
+    def _next_guard(self, scope: Scope, part: Expr | Assignment) -> Guard | None:
+        guards = self.guards.get(part)
+        return next((g for g in guards if g not in scope.passed), None) if guards else None
+
+    def _is_needed(self, scope: Scope, guard: Guard) -> Value:
+        (flags,) = self.values(scope, [guard.condition])
+        return self.code.any(flags if guard.holds else self.code.binary("xor", flags, True))
+
+    def _guarded(self, scope: Scope, guard: Guard, roots: Sequence[Expr]) -> None:
+        """Emit `roots` behind a branch, and before it whatever they share with other work."""
+
+        def is_shared(expr: Expr) -> bool:
+            return expr.free <= scope.bound and guard not in self.guards.get(expr, ())
+
+        under = list(walk(roots, lambda e: () if e in scope.known or is_shared(e) else e.args))
+        self.values(scope, list(filter(is_shared, under)))
+        needed = self._is_needed(scope, guard)
+        inner, own = scope.past(guard), []
+
+        def compute() -> list[Value]:
+            self.values(inner, roots)
+            own.extend(e for e in under if e in inner.known and e not in scope.known)
+            return [inner.known[expr] for expr in own]
+
+        results = self.code.computed_when(needed, compute)
+        scope.known.update(zip(own, results, strict=True))
 
     def _apply(self, scope: Scope, expr: Expr) -> Value:
         args = [scope.known[arg] for arg in expr.args]
@@ -146,12 +191,14 @@ class Evaluator:
                 if table.shape[1] == size and offset * table.dtype.itemsize % _LINE_BYTES == 0:
                     code.prefetch(code.offset(row, first, table.dtype.itemsize))
             known = scope.known | {var: code.binary("add", first, constants(range(width)))}
-            return Scope(known, scope.lane, scope.bound | {var}, var, first, width, count)
+            bound = scope.bound | {var}
+            return Scope(known, scope.lane, bound, var, first, width, count, passed=scope.passed)
 
         def together(scopes: list[Scope]) -> list[Scope]:
             """Take a matrix's products for several vectors at once, to read each factor once."""
             for expr in in_loop(scope, roots) if len(scopes) > 1 else ():
-                if expr.op == "reduce" and expr.free <= scopes[0].bound:
+                plain = expr.op == "reduce" and not self._next_guard(scope, expr)
+                if plain and expr.free <= scopes[0].bound:
                     for inner, total in zip(scopes, self._in_turn(scopes, expr), strict=True):
                         inner.known[expr] = total
             return scopes

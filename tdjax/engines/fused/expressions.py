@@ -88,6 +88,13 @@ class Patch(NamedTuple):
         return (*self.index, self.value, self.lands)
 
 
+class Guard(NamedTuple):
+    """What it guards is needed only if, in some lane, `condition` equals `holds`."""
+
+    condition: Expr
+    holds: bool
+
+
 @dataclass(eq=False, repr=False)
 class Assignment:
     """New contents for a buffer, as (indices, value) pairs.
@@ -182,6 +189,27 @@ def source_of_copy(assignment: Assignment) -> Buffer | None:
     }
     source = sources.pop() if len(sources) == 1 else None
     return source if source and source.shape == assignment.buffer.shape else None
+
+
+def guarded_cases(expr: Expr) -> list[tuple[Guard, Expr]]:
+    """The two cases of a choice; none of any other expression."""
+    if expr.op != "select":
+        return []
+    condition, chosen, otherwise = expr.args
+    return [(Guard(condition, True), chosen), (Guard(condition, False), otherwise)]
+
+
+def unless_copied(assignment: Assignment) -> dict[Buffer, Guard]:
+    """The buffers that a wide assignment may only copy, each with when it does anything else."""
+    if not (assignment.buffer.wide and assignment.elements):
+        return {}
+    ((index, value),) = assignment.elements
+    return {
+        source: guard._replace(holds=not guard.holds)
+        for guard, case in guarded_cases(value)
+        if not guard.condition.free
+        and (source := source_of_copy(Assignment(assignment.buffer, [(index, case)])))
+    }
 
 
 def needs(expr: Expr) -> Index:

@@ -1,7 +1,7 @@
 """A whole program as assignments to buffers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tdjax.engines.fused.expressions import (
@@ -11,6 +11,7 @@ from tdjax.engines.fused.expressions import (
     Unsupported,
     everything_under,
     require_supported,
+    unless_copied,
 )
 from tdjax.engines.fused.graph import Graph
 from tdjax.engines.fused.primitives import lower
@@ -79,6 +80,7 @@ def _lower(program: Program, graph: Graph) -> Lowered:
 
     lowered.init = assignments(program.init, lowered.carry)
     lowered.step = assignments(program.step, lowered.carry)
+    lowered.step = _with_early_copies(graph, lowered.step)
     # A step with a loop of unknown length would spoil the estimates that size the chunks.
     graph.loops = graph.patches
     try:
@@ -87,6 +89,23 @@ def _lower(program: Program, graph: Graph) -> Lowered:
     except Unsupported as error:
         lowered.unobservable = str(error)
     return lowered
+
+
+def _with_early_copies(graph: Graph, step: list[Assignment]) -> list[Assignment]:
+    """Put what a patching step only sometimes writes into temporaries.
+
+    Those can be filled before the patches, which then need no copy of what they change.
+    """
+    loaded = (expr.param for expr in everything_under(step) if expr.op == "load")
+    if not any(buffer.fill and buffer.fill.patches for buffer in loaded):
+        return step
+
+    def early(assignment: Assignment) -> Assignment:
+        temporary = replace(buffer := assignment.buffer)
+        temporary.fill = Assignment(temporary, assignment.elements)
+        return graph.assign(buffer, graph.load(temporary, buffer.shape))
+
+    return [early(a) if a.buffer in unless_copied(a) else a for a in step]
 
 
 def split_unread(

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
         striped: Whether matrices have a layout of their own, so stay out of packed rows.
         forwards: Whether a step keeps what it has gathered for the next.
         patches: Whether long arrays are scattered to in place.
+        branches: Whether work that no lane needs is skipped.
         draws_ahead: Whether the sampling runs one step ahead of the updates.
         staggers: Whether long vectors are written in the loop that takes the next step's sums.
         side_by_side: Whether long vectors too have a run in each lane, as short ones do.
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
     striped: bool = False
     forwards: bool = False
     patches: bool = False
+    branches: bool = False
     draws_ahead: bool = False
     staggers: bool = False
     side_by_side: bool = False

@@ -129,7 +129,8 @@ def _arrangements(
     subsets = [subset for count in counts for subset in itertools.combinations(real_axes, count)]
     most = (4 if register_bytes == 64 else 8) * width
     lane_counts = [1 << bits for bits in range(1, most.bit_length())]
-    alone = Plan(axes, (), tuple(real_axes), 1, width, 0, register_bytes == 64, patches=True)
+    permutes = register_bytes == 64
+    alone = Plan(axes, (), tuple(real_axes), 1, width, 0, permutes, patches=True, branches=True)
     return [alone] + [
         alone._replace(
             lane_axes=subset, task_axes=tuple(a for a in real_axes if a not in subset), lanes=lanes

@@ -4,6 +4,7 @@
 new array takes over the memory of `w`, provided that all that reads `w` can be computed first.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -12,9 +13,11 @@ from tdjax.engines.fused.expressions import (
     Assignment,
     Buffer,
     Expr,
+    Guard,
     Loop,
     everything_under,
     source_of_copy,
+    unless_copied,
     values_of,
     walk,
 )
@@ -48,8 +51,9 @@ class Schedule:
         if patched := [fill for fill in fills if fill.patches]:
             self._merge_passes([fill for fill in patched if not source_of_copy(fill)])
             readers = self._readers()
-            for fill in patched:
-                self._overwrite(fill, readers)
+            for fill in fills:
+                if fill.patches or unless_copied(fill):
+                    self._overwrite(fill, readers)
         early = {task for tasks in self._waits.values() for task in tasks}
         order = walk(values_of(assignments), self._needs)
         self.tasks: list[Task] = [t for t in order if isinstance(t, tuple) or t in early]
@@ -62,6 +66,18 @@ class Schedule:
         """The assignments whose elements do more than copy some memory to itself."""
         pairs = ((assignment, source_of_copy(assignment)) for assignment in assignments)
         return [a for a, old in pairs if not old or self.home(old) is not self.home(a.buffer)]
+
+    def changes_only_if(self, assignment: Assignment) -> Guard | None:
+        """The guard outside which the elements of a wide assignment copy some memory to itself."""
+        own, copies = self.home(assignment.buffer), unless_copied(assignment).items()
+        return next((guard for source, guard in copies if self.home(source) is own), None)
+
+    @functools.cached_property
+    def sums_in_writes(self) -> list[Expr]:
+        """The reductions over the variable of a vector that is written, taken in the same loop."""
+        vectors = (a for a in self.writes(self.assignments) if a.buffer.wide and a.elements)
+        own = {var for assignment in vectors for var in assignment.elements[0][0]}
+        return [expr for expr in self.exprs if expr.op == "reduce" and expr.param[1] in own]
 
     def written_whole(self) -> set[Buffer]:
         """The memory of which every element is written."""

@@ -13,6 +13,7 @@ from tdjax.engines.fused.expressions import (
     Expr,
     everything_under,
     source_of_copy,
+    unless_copied,
     walk,
 )
 from tdjax.engines.fused.lowering import Lowered, split_unread
@@ -37,7 +38,8 @@ def stagger(lowered: Lowered, varying: frozenset[int]) -> Lowered:
     vectors = [a for a in step if a.buffer.wide and (varying & a.buffer.reads or not varying)]
     sums = _sums_over(vectors, step)
     waiting = [a for a in vectors if not set(walk(a.exprs)).isdisjoint(sums)]
-    if not waiting:
+    # A vector that most steps leave as it is needs a loop of its own, which they can skip.
+    if not waiting or any(a.buffer in unless_copied(a) for a in vectors):
         return lowered
     unread = {a.buffer for a in split_unread(step, lowered.totals)[1]}
     totalled = state_read_by(lowered.totals)
