@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -144,6 +145,13 @@ def dense(vector: Vector) -> Array:
         total = Sparse(indices, values, term.size).add_to(total)
     assert total is not None
     return total
+
+
+def with_entries_of(source: Array, array: Array, places: Iterable[Any]) -> Array:
+    """`array`, with the entries of `source` at the indices of some sparse vectors."""
+    for vector in places:
+        array = vector.write(array, vector.read(source))
+    return array
 
 
 def clip(vector: Vector, bound: Array) -> Array | Sparse:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from tdjax._base import checks
 from tdjax._base.pytree import as_array
+from tdjax._base.sparse import split, with_entries_of
 from tdjax._base.summation import Clock, dot, no_roundoff
 from tdjax._base.transition import Transition
 from tdjax._base.types import Numbers
@@ -148,7 +149,17 @@ class ProximalGTD2(GTD2):
 
     def step(self, state: GradientState, transition: Transition) -> GradientState:
         halfway = super().step(state, transition)
-        return self.follow(state, *self.directions(halfway, transition))
+        directions = self.directions(halfway, transition)
+        vectors = transition.features, transition.next_features
+        if self.traceless and self.optimizer is None and not split(*vectors)[0]:
+            # Taking the half step back is cheaper than taking it on a copy of all the weights.
+            taken_back: dict[str, Any] = {
+                name: with_entries_of(getattr(state, name), getattr(halfway, name), vectors)
+                for name in ("weights", "secondary_weights", "roundoff", "secondary_roundoff")
+                if getattr(state, name) is not None
+            }
+            state = state._replace(**taken_back)
+        return self.follow(state, *directions)
 
 
 class TDC(GradientTD):

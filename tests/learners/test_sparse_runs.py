@@ -23,6 +23,7 @@ LEARNERS = {
     "n-step": lambda size: tdjax.NStepTD(size, length=5),
     "n-step in batches": lambda size: tdjax.Batched(tdjax.NStepTD(size, length=20), 4),
     "thinned": lambda size: tdjax.Thinned(tdjax.TDC(size), 3),
+    "proximal": tdjax.ProximalGTD2,
     "target": lambda size: tdjax.TargetNetwork(TD(size), 7),
     "clipped": lambda size: tdjax.Constrained(tdjax.ClippedETD(size, clip=1.5), 4.5),
 }

@@ -53,8 +53,12 @@ def with_episodes(columns: Columns, chains: Sequence[Chain]) -> tuple[Columns, n
         cut[..., :-1] |= resets[..., 1:]
         lengths, order = np.sum(~resets, axis=-1), np.argsort(resets, axis=-1, kind="stable")
         order = np.where(np.arange(shape[-1]) < lengths[..., None], order, order[..., :1])
-        where = (*np.indices(shape, sparse=True)[:-1], order)
-        columns, cut = {name: column[where] for name, column in columns.items()}, cut[where]
+        order += np.arange(0, resets.size, shape[-1]).reshape(*shape[:-1], 1)
+
+        def kept(column: np.ndarray) -> np.ndarray:
+            return column.reshape(-1, *column.shape[len(shape) :]).take(order, axis=0)
+
+        columns, cut = {name: kept(column) for name, column in columns.items()}, kept(cut)
     # An episode's end clears the traces by itself.
     if cut.any() and (cut := cut & (columns["discount"] != 0)).any():
         columns["truncated"] = cut

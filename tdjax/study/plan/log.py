@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import scipy.sparse as sp
 from jax import Array
 
 from tdjax._base.protocols import Environment
-from tdjax._base.pytree import lookup
+from tdjax._base.pytree import choose, lookup
 from tdjax._base.sparse import Sparse
 from tdjax._base.transition import Transition
 from tdjax.mdp.problem import Problem
 from tdjax.mdp.sparse_rows import SparseRows
 from tdjax.rollout.environments import initial_weights
-from tdjax.rollout.step import Carry, Data, Learning
+from tdjax.rollout.step import Data, Learning
 
 VECTORS = ("features", "next_features")
 
@@ -74,10 +73,18 @@ class Log(NamedTuple):
 
 @dataclass(frozen=True)
 class Replaying(Learning):
-    """A run that stands still once its log has ended."""
+    """A run that is seen to stand still once its log has ended, as some other run's has not.
 
-    def step(self, data: Data, carry: Carry) -> Carry:
-        moved, length = super().step(data, carry), data.environment.length
-        if length is None:
-            return moved
-        return jax.tree.map(lambda new, old: jnp.where(carry.env < length, new, old), moved, carry)
+    It goes on over the padding, beside a copy of its last real carry. To hold it still would put a
+    choice into every step, and a pass over the weights into a sparse one.
+    """
+
+    def init(self, data: Data) -> Any:
+        return (first := super().init(data)), first
+
+    def step(self, data: Data, carry: Any) -> Any:
+        moved = super().step(data, carry[0])
+        return moved, choose(moved.env == data.environment.length, moved, carry[1])
+
+    def observe(self, data: Data, carry: Any) -> dict[str, Any]:
+        return super().observe(data, choose(carry[0].env < data.environment.length, *carry))

@@ -88,10 +88,11 @@ class Study:
         datasets.require_free_names(grid_of(problem, learner), [*records, IN_BOUNDS])
         theory = tuple(record.prepare(problem, learner) for record in records.values())
         source = for_stepping(problem, learner)
+        kind = Learning if log is None or log.length is None else Replaying
         if log is None:
-            kind, keys = Learning, keys_of(self.seeds[:COHORT])
+            keys = keys_of(self.seeds[:COHORT])
         else:
-            kind, source = Replaying, log.reading(source)
+            source = log.reading(source)
             keys = _keys_of_labels(np.asarray(self.seeds)) if takes_key(learner) else None
         maps = maps_of([*records.values()], theory, problem, learner) if self.images else None
         return make_job(

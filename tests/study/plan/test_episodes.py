@@ -69,6 +69,26 @@ def test_runs_with_different_numbers_of_resets_each_learn_all_their_steps():
         xr.testing.assert_allclose(runs.isel(seed=seed, drop=True), alone)
 
 
+@pytest.mark.parametrize("engine", ["fused", "xla"])
+def test_a_run_stands_still_at_its_end_however_long_its_padding_is(engine, x64):
+    """At this step size, learning on from the padding overflows."""
+    walk, lengths = tdjax.problems.random_walk(61, jump=9), xr.DataArray([0, 4, 900], dims="seed")
+    rows = tdjax.sample(walk, seeds=3, steps=900)
+    rows["reward"] += 1
+    options = {"at": [0, 3, 4, 5, 900], "record": "weights", "engine": engine}
+    size, start = 9.0, np.asarray(walk.initial_weights)
+    ended = rows.assign(reset=(rows.step >= lengths).transpose("seed", "step"))
+    runs = tdjax.replay(walk, tdjax.TD(size), ended, **options).weights
+    expected, x = [start], walk.dense_features
+    for step in range(4):
+        row, w = rows.isel(seed=1, step=step), expected[-1]
+        here, there = x[int(row.state)], x[int(row.next_state)]
+        error = float(row.reward) + float(row.discount) * there @ w - here @ w
+        expected.append(w + size * error * here)
+    np.testing.assert_array_equal(runs[0], [start] * 5)
+    np.testing.assert_allclose(runs[1], [expected[t] for t in (0, 3, 4, 4, 4)])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_sample_is_never_taken_to_have_cuts_or_resets(seed):
     """Rewards are mostly 0, and discounts of 0 end no episode."""
