@@ -1,6 +1,6 @@
 """Time `simulate` on environments beside Numba and plain JAX, in millions of updates a second.
 
-    python benchmarks/environments.py [tiles | gymnax | tabular ...]
+    python benchmarks/environments.py [tiles | learners | gymnax | tabular ...]
 
 A row ends in WRONG if tdjax's weights are not distributed as Numba's are.
 """
@@ -39,8 +39,18 @@ def car_step(position, velocity, action):
     return position, 0.0 if position == -1.2 and velocity < 0 else velocity
 
 
-def numba_tiles(tiles, tilings, emphatic, decay):
-    """TD or ETD on tile-coded Mountain Car, touching only the active weights where λ = 0."""
+@numba.njit(inline="always")
+def pump(counter, position, velocity):
+    """One step of the target policy, and its discount. At the goal the next episode starts."""
+    position, velocity = car_step(position, velocity, 0 if velocity < 0 else 2)
+    if position < 0.5:
+        return counter, position, velocity, DISCOUNT
+    counter, draw = uniform(counter)
+    return counter, 0.2 * draw - 0.6, 0.0, 0.0
+
+
+def numba_coding(tiles, tilings):
+    """The function that finds the active tiles, and the number of all of them."""
     cells, width = tiles * tilings, tiles + 1
 
     @numba.njit(inline="always")
@@ -51,9 +61,16 @@ def numba_tiles(tiles, tilings, emphatic, decay):
             row, column = (i + U(k)) // U(tilings), (j + U(3 * k % tilings)) // U(tilings)
             active[k] = (U(k * width) + row) * U(width) + column
 
+    return activate, tilings * width**2
+
+
+def numba_tiles(tiles, tilings, emphatic, decay):
+    """TD or ETD on tile-coded Mountain Car, touching only the active weights where λ = 0."""
+    activate, size = numba_coding(tiles, tilings)
+
     @compiled
     def kernel(seeds, steps, step_size):
-        final = np.zeros((seeds, tilings * width**2))
+        final = np.zeros((seeds, size))
         for seed in numba.prange(seeds):
             w, e = final[seed], np.zeros(final.shape[1] if decay else 0)
             here, there = np.zeros(tilings, np.uint32), np.zeros(tilings, np.uint32)
@@ -61,11 +78,7 @@ def numba_tiles(tiles, tilings, emphatic, decay):
             position, velocity, followon, carried = 0.2 * draw - 0.6, 0.0, 0.0, 0.0
             activate(position, velocity, here)
             for _ in range(steps):
-                position, velocity = car_step(position, velocity, 0 if velocity < 0 else 2)
-                discount = DISCOUNT
-                if position >= 0.5:
-                    counter, draw = uniform(counter)
-                    position, velocity, discount = 0.2 * draw - 0.6, 0.0, 0.0
+                counter, position, velocity, discount = pump(counter, position, velocity)
                 activate(position, velocity, there)
                 error = -1.0
                 for k in range(tilings):
@@ -82,6 +95,40 @@ def numba_tiles(tiles, tilings, emphatic, decay):
                         e[here[k]] += emphasis
                     here[k] = there[k]
                 carried = discount
+        return final
+
+    return kernel
+
+
+def numba_n_step(tiles, tilings, length):
+    """n-step TD likewise, with a ring of the last states' tiles and their returns so far."""
+    activate, size = numba_coding(tiles, tilings)
+
+    @compiled
+    def kernel(seeds, steps, step_size):
+        final = np.zeros((seeds, size))
+        for seed in numba.prange(seeds):
+            w, ring = final[seed], np.zeros((length, tilings), np.uint32)
+            returns, discounts = np.zeros(length), np.zeros(length)
+            there = np.zeros(tilings, np.uint32)
+            counter, draw = uniform(splitmix(U(seed))[1])
+            position, velocity = 0.2 * draw - 0.6, 0.0
+            activate(position, velocity, there)
+            for t in range(steps):
+                new, old = t % length, (t + 1) % length
+                for k in range(tilings):
+                    ring[new, k] = there[k]
+                returns[new], discounts[new] = 0.0, 1.0
+                counter, position, velocity, discount = pump(counter, position, velocity)
+                activate(position, velocity, there)
+                for i in range(length):
+                    returns[i] -= discounts[i]
+                    discounts[i] *= discount
+                error = returns[old]
+                for k in range(tilings):
+                    error += discounts[old] * w[there[k]] - w[ring[old, k]]
+                for k in range(tilings if t + 1 >= length else 0):
+                    w[ring[old, k]] += step_size * error
         return final
 
     return kernel
@@ -234,6 +281,35 @@ def tiles():
         label = f"{kind.__name__}({decay:g}), {coding.size:,} tiles, {tilings} active"
         baseline = {"numba": numba_tiles(count, tilings, kind is tdjax.ETD, decay)}
         compare(label, car, kind(2e-4, decay), 64, 10_000 if decay else 300_000, baseline)
+    car = environments.mountain_car(discount=DISCOUNT)
+    for length in (4, 32):
+        label, learner = (
+            f"{length}-step TD, 4,096 tiles, 16 active",
+            tdjax.NStepTD(2e-4, length=length),
+        )
+        compare(label, car, learner, 64, 100_000, {"numba": numba_n_step(15, 16, length)})
+
+
+def sparse_learners():
+    """Other learners with λ = 0 on the 4,096 tiles, beside the `xla` engine."""
+    car, step = environments.mountain_car(discount=DISCOUNT), 2e-4
+    for name, learner in {
+        "TDC": tdjax.TDC(step),
+        "ProximalGTD2": tdjax.ProximalGTD2(step),
+        "ClippedETD": tdjax.ClippedETD(step, clip=50),
+        "TD in batches of 16": tdjax.Batched(tdjax.TD(step), 16),
+        "TD on every 8th step": tdjax.Thinned(tdjax.TD(step), 8),
+        "TD with a target network": tdjax.TargetNetwork(tdjax.TD(step), 100),
+        "Constrained ETD": tdjax.Constrained(tdjax.ETD(step), 1e3),
+        "Averaged TD": tdjax.Averaged(tdjax.TD(step)),
+        "TDRC": tdjax.TDRC(step),
+    }.items():
+        lengths = {"fused": 20_000, "xla": 1000}
+        options = {"seeds": 64, "record": "weight_norm", "progress": False}
+        call = functools.partial(tdjax.simulate, car, learner, **options)
+        calls = {e: functools.partial(call, steps=n, at=[n], engine=e) for e, n in lengths.items()}
+        fused, xla = (64e-6 * lengths[e] / t for e, t in best_times(calls)[0].items())
+        print(f"{name:44} tdjax {fused:7.2f}  xla {xla:7.2f} ({fused / xla:4.1f}x)", flush=True)
 
 
 def gymnax_environments():
@@ -260,7 +336,12 @@ def tabular():
 
 
 if __name__ == "__main__":
-    parts = {"tiles": tiles, "gymnax": gymnax_environments, "tabular": tabular}
+    parts = {
+        "tiles": tiles,
+        "learners": sparse_learners,
+        "gymnax": gymnax_environments,
+        "tabular": tabular,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in parser.parse_args().parts:

@@ -169,14 +169,19 @@ def logs():
         sample = functools.partial(tdjax.sample, work.problem, seeds=case.seeds, steps=case.steps)
         log = sample()
         replay = functools.partial(
-            tdjax.replay, work.problem, work.learner, log, record="weights", at=[case.steps]
+            tdjax.replay, work.problem, work.learner, record="weights", at=[case.steps]
+        )
+        # Each run's last few rows are dropped, so the runs differ in length.
+        uneven = log.assign(
+            reset=(log.step >= case.steps - 1 - log.seed % 9).transpose("seed", ...)
         )
         columns = [
             log[name].values for name in ("state", "next_state", "reward", "discount", "ratio")
         ]
         calls = {
             "sample": sample,
-            "replay": replay,
+            "replay": functools.partial(replay, log),
+            "with resets": functools.partial(replay, uneven),
             "Numba replay": functools.partial(baselines.numba_replay, work.features[0], *columns),
         }
         show(f"{case.states} × {case.features}, {case.seeds} seeds", calls, case.runs * case.steps)

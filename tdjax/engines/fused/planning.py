@@ -27,6 +27,7 @@ from tdjax.engines.fused.lowering import split_unread
 from tdjax.engines.fused.pipelining import MIN_PREFETCHED_BYTES, shared_part
 from tdjax.engines.fused.plan import Plan
 from tdjax.engines.fused.products import as_product
+from tdjax.engines.fused.scatter import SHORT
 from tdjax.engines.fused.schedule import Schedule
 from tdjax.engines.fused.staggering import stagger
 from tdjax.engines.program import Program
@@ -90,7 +91,7 @@ def plan_for_cpu(
     gathers, arithmetic = _count(plan, program)
     scalar = plan.lanes == 1 and not work.after_a_pass
     gathering = gathers > max(_MAX_GATHERS, arithmetic // _USES_OF_A_GATHER) and plan.seeds == 1
-    if scalar or gathering:
+    if scalar or gathering or _overlays_a_ring(plan, program):
         plan = best(plans, _ALONG_ROWS, work)
     else:
         alike = (p for p in plans if p.lane_axes == plan.lane_axes)
@@ -217,6 +218,15 @@ def _solves_a_large_system(program: Program) -> bool:
     entries = max((aval.size for aval in program.carry if aval.ndim > 1), default=0)
     solves = program.record_work > _STEPS_IN_A_SOLVE * program.step_work
     return solves and entries > _MAX_SOLVED_ENTRIES
+
+
+def _overlays_a_ring(plan: Plan, program: Program) -> bool:
+    """Whether each element of a matrix is chosen anew, where in memory one row would be written."""
+    matrices = (a for a in plan.lower(program).step if len(a.buffer.shape) > 1)
+    return any(
+        len(a.elements) > SHORT and all(value.op == "select" for _, value in a.elements)
+        for a in matrices
+    )
 
 
 def _fitting_lanes(plan: Plan, program: Program) -> int:

@@ -17,13 +17,13 @@ from tdjax.engines.fused.indexing import clamped_starts, fits, overlay, require_
 
 # The most updates that each element is compared with, and the longest array that is better so.
 _MAX_COMPARED = 64
-_SHORT = 16
+SHORT = 16
 _COMBINATIONS = ("add", "sub", "mul", "min", "max")
 
 
 def _in_memory(graph: Graph, base: Tensor, places: int) -> bool:
     size = math.prod(base.shape)
-    long = graph.is_wide(base.shape) and size > _SHORT
+    long = size > SHORT and graph.buffer(base, graph.reads(base)).wide
     return graph.patches and size > 1 and (long or places > _MAX_COMPARED)
 
 
