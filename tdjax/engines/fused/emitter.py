@@ -7,13 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tdjax.engines.fused import arithmetic, lookups, products
 from tdjax.engines.fused.code import Value, constant
-from tdjax.engines.fused.evaluator import (
-    ELEMENTS_A_TURN,
-    Evaluator,
-    Scope,
-    in_loop,
-    runs_along_rows,
-)
+from tdjax.engines.fused.evaluator import ELEMENTS_A_TURN, Evaluator
 from tdjax.engines.fused.expressions import (
     Assignment,
     Buffer,
@@ -27,6 +21,7 @@ from tdjax.engines.fused.guards import find_guards
 from tdjax.engines.fused.lowering import Lowered, split_unread
 from tdjax.engines.fused.memory import Place
 from tdjax.engines.fused.schedule import Pass, Schedule
+from tdjax.engines.fused.scope import Scope, in_loop, runs_along_rows
 
 
 class Emitter(Evaluator):

@@ -5,55 +5,23 @@ A wide array is handled one run at a time, with vectors along its last axis.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tdjax.engines.fused import arithmetic, lookups
 from tdjax.engines.fused.code import Value, constant, constants, kind_of, size_of
 from tdjax.engines.fused.expressions import Assignment, Buffer, Expr, Guard, walk
 from tdjax.engines.fused.guards import Guards
 from tdjax.engines.fused.memory import Lane, Memory, Place
+from tdjax.engines.fused.partial_sums import Total, fold_rows
 from tdjax.engines.fused.pipelining import drawn_rows
+from tdjax.engines.fused.scope import Scope, in_loop, runs_along_rows
 
 _MAX_UNROLLED_VECTORS = 8
 _WAYS = 4
 _MAX_UNROLLED_TERMS = 64
 ELEMENTS_A_TURN, _MAX_UNROLLED_ELEMENTS = 4, 16
 _LINE_BYTES, _BYTES_AHEAD = 64, 512
-
-
-@dataclass(frozen=True)
-class Scope:
-    """A position in the loop nest, and the values that are known there.
-
-    Attributes:
-        lane: The one run being computed, or None for all of them.
-        bound: The loop variables in force.
-        span: The loop variable that runs along vectors of `width` lanes from `first`, of which
-            `count` are inside the array.
-        soon: The tables, and the rows of them, that a loop along this run's rows should fetch into
-            the cache for a later run.
-        passed: The guards that have been branched on.
-    """
-
-    known: dict[Expr, Value]
-    lane: Lane | None
-    bound: frozenset[Expr] = frozenset()
-    span: Expr | None = None
-    first: Value = constant(0, "i32")
-    width: int = 1
-    count: int = 1
-    soon: Sequence[tuple[Buffer, Value]] = ()
-    passed: frozenset[Guard] = frozenset()
-
-    def within(self, var: Expr, index: Value) -> "Scope":
-        """The scope of one turn of a loop over single elements."""
-        return replace(self, known=self.known | {var: index}, bound=self.bound | {var})
-
-    def past(self, guard: Guard) -> "Scope":
-        """The scope inside a branch."""
-        return replace(self, known=dict(self.known), passed=self.passed | {guard})
 
 
 class Evaluator:
@@ -269,7 +237,7 @@ class Evaluator:
         if self._across_runs(scope, expr):
             # Each register of runs is a chain of its own already.
             ways = _WAYS if lanes <= 2 * self.plan.width else 2
-        totals = [_Total(self, expr, lanes, ways) for _ in scopes]
+        totals = [Total(self.code, self.values, expr, lanes, ways) for _ in scopes]
         folds = long and (mask := totals[0].mask) and not mask.reads
         unroll = var.param if folds and var.param <= _MAX_UNROLLED_TERMS else ways
         for one in scopes[1:]:
@@ -290,8 +258,8 @@ class Evaluator:
         code, plan, var = self.code, self.plan, sums[0].param[1]
         roots = [*(expr.args[0] for expr in sums), *others]
 
-        def over(turns: Iterator[Scope], lanes: int, ways: int) -> list[_Total]:
-            totals = [_Total(self, expr, lanes, ways) for expr in sums]
+        def over(turns: Iterator[Scope], lanes: int, ways: int) -> list[Total]:
+            totals = [Total(self.code, self.values, expr, lanes, ways) for expr in sums]
             for inner in turns:
                 for total in totals:
                     total.take(inner)
@@ -320,84 +288,5 @@ class Evaluator:
                 code.load(code.offset(partial, i * stride), total.kind, width)
                 for i in range(across)
             ]
-            results.append(self._fold_rows(rows, total.combine))
+            results.append(fold_rows(code, rows, total.combine))
         return results
-
-    def _fold_rows(self, rows: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
-        """Reduce each vector to one lane of the result, transposing on the way."""
-        code, count, width = self.code, len(rows), rows[0].lanes
-        for bit in (1 << power for power in range(width.bit_length() - 1)):
-            if len(rows) == 1:
-                rows = [combine(rows[0], code.shuffle(rows, [i ^ bit for i in range(width)]))]
-                continue
-            picks = [
-                [(i ^ flip) + width * bool(i & bit) for i in range(width)] for flip in (0, bit)
-            ]
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [combine(*(code.shuffle(pair, pick) for pick in picks)) for pair in pairs]
-        return code.shuffle([code.join(rows)], range(count)) if width > 1 else code.join(rows)
-
-
-class _Total:
-    """A reduction under way, in `ways` partial results of `lanes` lanes that take turns."""
-
-    def __init__(self, evaluator: Evaluator, expr: Expr, lanes: int, ways: int) -> None:
-        self.evaluator, self.code, self.lanes = evaluator, evaluator.code, lanes
-        (body,), (self.name, self.var), self.dtype = expr.args, expr.param, expr.dtype
-        self.kind = kind_of(expr.dtype)
-        # A term that is -0 outside a mask, as in a triangular matrix, leaves the sum as it is.
-        masked = self.name == "add" and _is_masked(body)
-        self.mask, term = body.args[:2] if masked else (None, body)
-        product = (self.name, term.op, term.dtype.kind) == ("add", "mul", "f")
-        self.factors = term.args if product and self.var in term.free else (term,)
-        neutral = constant(arithmetic.identity(self.name, expr.dtype), self.kind, lanes)
-        self.cells = [self.code.variable(neutral) for _ in range(ways)]
-        self._turns = itertools.cycle(self.cells)
-
-    def combine(self, total: Value, *factors: Value) -> Value:
-        """A total with one more term, which may be given as two factors."""
-        name = "fma" if len(factors) > 1 else self.name
-        return arithmetic.apply(self.code, name, self.dtype, self.dtype, total, *factors)
-
-    def take(self, scope: Scope) -> None:
-        """Take in the term at one place in the loop."""
-        code, cell = self.code, next(self._turns)
-        factors = self.evaluator.values(scope, self.factors)
-        before = code.load(cell, self.kind, self.lanes)
-        after = self.combine(before, *factors)
-        if self.mask:
-            after = code.select(self.evaluator.values(scope, [self.mask])[0], after, before)
-        if scope.span is self.var and scope.count < self.lanes:
-            inside = constants([i < scope.count for i in range(self.lanes)], "i1")
-            after = code.select(inside, after, before)
-        code.store(after, cell)
-
-    def result(self) -> Value:
-        parts = [self.code.load(cell, self.kind, self.lanes) for cell in self.cells]
-        while len(parts) > 1:
-            parts = list(map(self.combine, parts[::2], parts[1::2]))
-        return parts[0]
-
-
-def _is_masked(term: Expr) -> bool:
-    """Whether a term is a choice between a value that depends on the loop, and zero."""
-    return (
-        term.op == "select"
-        and term.args[2].op == "const"
-        and term.args[2].param == 0
-        and bool(term.free)
-    )
-
-
-def in_loop(scope: Scope, roots: Sequence[Expr]) -> list[Expr]:
-    """The parts of `roots` that cannot be computed before a loop that starts in `scope`."""
-    under = walk(roots, lambda expr: () if expr.free <= scope.bound else expr.args)
-    return [expr for expr in under if not expr.free <= scope.bound]
-
-
-def runs_along_rows(scope: Scope, var: Expr, roots: Sequence[Expr]) -> bool:
-    """Whether vectors should run along `var`, rather than along a reduction inside it."""
-    inside = in_loop(scope, roots)
-    inner = {expr.param[1] for expr in inside if expr.op == "reduce"}
-    matrices = (expr for expr in inside if expr.op == "load" and var in expr.free)
-    return not any(expr.args and expr.args[-1] in inner for expr in matrices)

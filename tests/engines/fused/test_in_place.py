@@ -186,3 +186,21 @@ def test_rows_blocks_and_mapped_scatters(runs):
     ours, _ = run_kernel(program_of(matrices, step, inputs), inputs)
     theirs = reference(lambda *given: step(matrices(*given), *given), *inputs)
     assert_same(dict(zip(sorted(theirs), ours, strict=True)), theirs, 1e-13)
+
+
+@pytest.mark.parametrize("settings", [1, 16])
+def test_a_ring_of_short_vectors_is_written_a_row_at_a_time(settings):
+    inputs = np.ones((settings, 1)), np.arange(32, dtype=np.uint32)[None]
+
+    def init(size, key):
+        return jnp.zeros(4), jnp.zeros((9, 4)), key
+
+    def step(now, size, _):
+        w, ring, key = now
+        ring = ring.at[key % 9].set(jnp.arange(4.0) * key)
+        return w + size * ring[(key + 1) % 9], ring, key * 69069 + 1
+
+    program, shape = program_of(init, step, inputs, rank=2), (settings, 32)
+    plan = plan_for_cpu(program, swept_axes(inputs, 2), shape, 32, 2)
+    lowered = plan.lower(program)
+    assert lowered.carry[1] not in Schedule(plan, lowered.step).written_whole()

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from tdjax.engines.fused import arithmetic
 from tdjax.engines.fused.code import Value, constant, kind_of, size_of
 from tdjax.engines.fused.emitter import Emitter
-from tdjax.engines.fused.evaluator import Scope
 from tdjax.engines.fused.expressions import Assignment, Expr, everything_under
 from tdjax.engines.fused.gpu.spreading import Shared
 from tdjax.engines.fused.gpu.thread_memory import ThreadMemory
 from tdjax.engines.fused.lowering import Lowered
 from tdjax.engines.fused.memory import Place
 from tdjax.engines.fused.pipelining import Pipelined
+from tdjax.engines.fused.scope import Scope
 
 _WHOLE_WARP = constant(-1, "i32")
 
