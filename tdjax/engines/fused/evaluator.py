@@ -123,7 +123,8 @@ class Evaluator:
             for expr, cell in cells.items():
                 kind = known[expr].kind
                 known[expr] = code.load(code.offset(cell, lane, size_of(kind)), kind)
-            rows = drawn_rows(in_loop(scope, roots))
+            # A row that only one case of a choice reads may not have been worked out.
+            rows = drawn_rows(e for e in in_loop(scope, roots) if not self._next_guard(scope, e))
             soon = [self._later_row(table, cells[row], lane) for table, row in rows if row in cells]
             yield replace(scope, known=known, lane=lane, soon=soon)
 
