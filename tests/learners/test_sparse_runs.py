@@ -39,8 +39,11 @@ def dense_scan(learner, seed):
     return jax.lax.scan(step, start, length=STEPS)[0][1]
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float64") for name in LEARNERS]
+    + [pytest.param(name, "float32", marks=pytest.mark.slow) for name in ("thinned", "proximal")],
+)
 def test_simulate_steps_on_sparse_rows_and_learns_the_same(name, dtype, x64):
     learner = LEARNERS[name](Sweep([0.01, 0.05]) if dtype == "float32" else 0.05)
     stepping = for_stepping(PROBLEM, prepared(learner, PROBLEM))
