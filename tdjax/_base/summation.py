@@ -109,7 +109,7 @@ def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 def norm(vector: Array, extra: Array | None = None) -> Array:
-    """Euclidean norm of all entries and one `extra` (not negative), finite if the true norm is."""
+    """Euclidean norm of all entries and one `extra`, finite if the true norm is."""
     squares, _, inverse = _squares(vector, extra)
     return _root(squares) * inverse
 

@@ -17,11 +17,12 @@ from tdjax.engines.jaxprs import primitives_in
 from tdjax.learners.base import for_problem, solves, takes_sparse
 from tdjax.learners.n_step import with_rings_for
 from tdjax.learners.whitening import with_whitening
+from tdjax.learners.wrappers import innermost
 from tdjax.mdp.problem import Problem
 from tdjax.records import Record, Reduction
 from tdjax.rollout.environments import initial_weights, real_dtype, take_step
 from tdjax.rollout.images import Images, Maps, as_seen, first_images, learn_with_images
-from tdjax.rollout.learners import learn, readable, reads_weights, weights_shape
+from tdjax.rollout.learners import is_own_class, learn, readable, reads_weights, weights_shape
 from tdjax.rollout.numpy_fields import indexable
 
 IN_BOUNDS = "diverged_at"
@@ -116,7 +117,8 @@ class Learning:
             return jax.eval_shape(lambda: take_step(data.environment, env)[1])
 
         images = data.maps and first_images(data.maps, data.learner, state, transition())
-        if not images and takes_sparse(data.learner):
+        # A user's learner may hand other features to one of ours that it holds.
+        if not images and takes_sparse(data.learner) and is_own_class(innermost(data.learner)):
             state = with_rings_for(state, transition)
         return Carry(env, state, records, data.bound and data.bound.start(weights), images)
 

@@ -62,6 +62,19 @@ def test_run_returns_the_pending_features_as_init_lays_them_out(x64):
     chex.assert_trees_all_close(found, expected, atol=1e-12)
 
 
+def test_a_users_learner_may_give_dense_features_to_n_step_td(x64):
+    inner = LEARNERS["n-step"](0.05)
+
+    class Filling:
+        takes_sparse, init = True, staticmethod(inner.init)
+
+        def update(self, state, step):
+            return inner.update(state, step._replace(features=step.features.dense()))
+
+    found = tdjax.run(PROBLEM, Filling(), jax.random.key(2), STEPS, engine="xla")
+    np.testing.assert_allclose(found.weights, dense_scan(inner, 2).weights, atol=1e-12)
+
+
 def test_the_values_at_a_repeated_index_are_clipped_together():
     vector = Sparse(np.array([3, 1, 3, 3]), np.array([2.0, -5, 2, -1]), 16)
     clipped = sparse.clip(vector, 2.5)

@@ -31,7 +31,7 @@ def _expand(call: Call) -> list[Tensor]:
 
 
 def _cond(call: Call) -> list[Tensor]:
-    """Every branch is computed, since the lanes of a vector may disagree."""
+    """A choice among the results of all the branches, since the lanes of a vector may disagree."""
     which, *args = call.args
     branches = [call.lower(branch, args) for branch in call.params["branches"]]
     select = elementwise.RULES["select_n"].apply
