@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tdjax.engines.fused import arithmetic, lookups
 from tdjax.engines.fused.code import Value, constant, constants, kind_of, size_of
-from tdjax.engines.fused.expressions import Assignment, Buffer, Expr, Guard, walk
+from tdjax.engines.fused.expressions import Buffer, Expr, Guard, walk
 from tdjax.engines.fused.guards import Guards
 from tdjax.engines.fused.memory import Lane, Memory, Place
 from tdjax.engines.fused.partial_sums import Total, fold_rows
@@ -58,9 +58,8 @@ class Evaluator:
 
     # Branching.
 
-    def _next_guard(self, scope: Scope, part: Expr | Assignment) -> Guard | None:
-        guards = self.guards.get(part)
-        return next((g for g in guards if g not in scope.passed), None) if guards else None
+    def _next_guard(self, scope: Scope, expr: Expr) -> Guard | None:
+        return next((g for g in self.guards.get(expr, ()) if g not in scope.passed), None)
 
     def _is_needed(self, scope: Scope, guard: Guard) -> Value:
         (flags,) = self.values(scope, [guard.condition])

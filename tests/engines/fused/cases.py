@@ -52,10 +52,7 @@ def reference_steps(init, step, inputs, count):
     """The carry that XLA reaches in `count` steps."""
 
     def steps(*given):
-        now = init(*given)
-        for _ in range(count):
-            now = step(now, *given)
-        return list(now)
+        return jax.lax.fori_loop(0, count, lambda _, now: [*step(now, *given)], [*init(*given)])
 
     return reference(steps, *inputs)
 

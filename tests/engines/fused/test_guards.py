@@ -5,7 +5,6 @@ Set TDJAX_FUZZ to a number of further seeds for a longer search.
 
 import os
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from tdjax.engines.fused import cpu, planning
 from tdjax.engines.fused.guards import find_guards
 from tdjax.engines.fused.plan import Plan
 from tdjax.engines.fused.schedule import Schedule
-from tests.engines.fused.cases import assert_same, program_of, reference, run_kernel
+from tests.engines.fused.cases import assert_same, program_of, reference_steps, run_kernel
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -83,13 +82,10 @@ def test_branching_changes_no_bit(seed, monkeypatch):
         fresh = program_of(init, step, INPUTS, rank=2)
         return run_kernel(fresh, INPUTS, [STEPS], rank=2)[0]
 
-    def by_xla(*given):
-        return list(jax.lax.fori_loop(0, STEPS, lambda _, now: step(now, *given), init(*given)))
-
     branching = carry(plan)
     assert find_guards(Schedule(plan, plan.lower(program).step))
     assert_same(branching, carry(plan._replace(branches=False)))
-    expected = reference(by_xla, INPUTS[0][-1], INPUTS[1][0], TABLE[0])
+    expected = reference_steps(init, step, (INPUTS[0][-1], INPUTS[1][0], TABLE[0]), STEPS)
     assert_same([array[-1] for array in branching], expected, 1e-9)
 
 
